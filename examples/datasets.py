@@ -45,7 +45,7 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
-    """One prepared data set. `features` holds neither the target nor the columns that the groups come from."""
+    """One prepared data set. `features` holds neither the target nor the sensitive columns."""
 
     name: str
     task: Literal["binary", "multiclass", "regression"]
