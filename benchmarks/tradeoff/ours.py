@@ -1,0 +1,48 @@
+"""This library, with its defaults."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import fairtorch_avg
+from benchmarks.tradeoff.cells import GOALS
+from benchmarks.tradeoff.measure import Array
+from benchmarks.tradeoff.problem import Problem
+
+
+def run(problem: Problem) -> list[Array | None]:
+    """Return the test outputs for each goal, or None where the goal is refused."""
+    cell, rows, test = problem.cell, problem.calibration, problem.test
+    options: dict[str, Any] = (
+        {"group_aware": True} if cell.aware else {"correctors": problem.correctors[rows]}
+    )
+    options |= {"task": "regression"} if cell.regression else {"task": "binary", "output": "decision"}
+    front = fairtorch_avg.fit_front(
+        problem.preds[rows],
+        problem.target[rows],
+        problem.groups[rows],
+        _criterion(cell.notion),
+        small_groups="report",
+        **options,
+    )
+
+    def predict(goal: float) -> Array | None:
+        try:
+            head = front.select(max_gap=goal)
+        except fairtorch_avg.GoalNotReachable:
+            return None
+        if cell.aware:
+            return np.asarray(head(problem.preds[test], problem.groups[test]))
+        return np.asarray(head(problem.preds[test], correctors=problem.correctors[test]))
+
+    return [predict(goal) for goal in GOALS]
+
+
+def _criterion(notion: str) -> Any:
+    if notion == "wasserstein":
+        return fairtorch_avg.DistributionParity(distance="wasserstein")
+    if notion == "opportunity":
+        return fairtorch_avg.EqualOpportunity()
+    return fairtorch_avg.DemographicParity() if notion == "dp" else fairtorch_avg.EqualizedOdds()
