@@ -1,0 +1,120 @@
+"""Everything that is known about some rows, other than the predictions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .groups import Attribute, Grouping, read_attributes
+from .inputs import as_columns, as_tensor, read_sample_weight, read_target, require_finite, require_rows
+
+Rows = slice | Tensor
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Checked rows. `width` is the number of classes for a multiclass task, and otherwise one."""
+
+    size: int
+    width: int
+    device: torch.device
+    target: Tensor | None
+    groups: dict[str, Any]
+    covariates: dict[str, Any]
+    weight: Tensor | None
+    allow_missing: bool = False
+    pilot: Callable[[], Tensor] | None = None  # what a cross-validated bandwidth should smooth well
+    _attributes: dict[Grouping | None, tuple[Attribute, ...]] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def read(
+        cls,
+        outputs: Tensor,
+        target: Any,
+        groups: Any,
+        covariates: Any = None,
+        sample_weight: Any = None,
+        *,
+        task: str | None,
+        allow_missing: bool = False,
+    ) -> Sample:
+        """Check the arguments against `outputs`, whose first axis is rows and last axis classes."""
+        size, width, device = len(outputs), outputs.shape[-1], outputs.device
+        if groups is None:
+            raise ValueError("`groups` is None. Pass each row's group.")
+        target = None if target is None else read_target(target, task, max(width, 2)).to(device)
+        weight = None if sample_weight is None else read_sample_weight(sample_weight).to(device)
+        group_columns = as_columns(groups, "groups")
+        covariate_columns = {} if covariates is None else as_columns(covariates, "covariates")
+        for name, columns in [
+            ("target", [target]),
+            ("sample_weight", [weight]),
+            ("groups", group_columns.values()),
+            ("covariates", covariate_columns.values()),
+        ]:
+            for column in columns:
+                if column is not None:
+                    require_rows(name, len(column), size)
+
+        def pilot() -> Tensor:
+            return outputs.detach().double().reshape(size, -1, width).mean(1)
+
+        return cls(size, width, device, target, group_columns, covariate_columns, weight, allow_missing, pilot)
+
+    def attributes(self, grouping: Grouping | None) -> tuple[Attribute, ...]:
+        if grouping not in self._attributes:
+            found = read_attributes(self.groups, grouping, allow_missing=self.allow_missing)
+            self._attributes[grouping] = tuple(replace(a, codes=a.codes.to(self.device)) for a in found)
+        return self._attributes[grouping]
+
+    def require_target(self) -> Tensor:
+        if self.target is None:
+            raise ValueError("`target` is None, but this computation needs the true outcomes. Pass them.")
+        return self.target
+
+    def outcomes(self, rows: Rows = ALL, dtype: torch.dtype = torch.float64) -> Tensor:
+        """The target shaped like outputs, `(n, width)`: one-hot for a multiclass task."""
+        target = self.require_target()[rows, None]
+        return (target if self.width == 1 else target == torch.arange(self.width, device=self.device)).to(dtype)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The weighted mean over the last axis, which is rows."""
+        return values.mean(-1) if self.weight is None else values @ self.weight / self.total
+
+    @cached_property
+    def total(self) -> float:
+        return self.size if self.weight is None else float(self.weight.sum())
+
+    @cached_property
+    def rows_per_weight(self) -> float:
+        """How many rows a unit of weight stands for."""
+        if self.weight is None:
+            return 1.0
+        return rows_per_weight(self.total, float(self.weight.square().sum()), not self.weight.frac().any())
+
+
+def rows_per_weight(total: float, squares: float, whole: bool) -> float:
+    """Whole weights count repeated rows. Others have no scale, so together they count Kish's effective size."""
+    return 1.0 if whole else total / squares
+
+
+def read_outputs(preds: Any, task: str | None) -> Tensor:
+    """One model's predictions as floats of shape `(n, width)`, taken as given."""
+    outputs = as_tensor(preds, "preds")
+    outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+    outputs = outputs[:, None] if outputs.ndim == 1 else outputs
+    if task == "multiclass" and (outputs.ndim != 2 or outputs.shape[1] < 2):
+        raise ValueError(
+            f"`preds` must have shape (n, classes) for a multiclass task; got {tuple(outputs.shape)}. "
+            "Pass decisions through `torch.nn.functional.one_hot`."
+        )
+    if outputs.ndim != 2 or (task in ("binary", "regression") and outputs.shape[1] != 1):
+        raise ValueError(f"`preds` must have shape (n,) or (n, 1) for task={task!r}; got {tuple(outputs.shape)}.")
+    require_finite("preds", outputs)
+    return outputs
