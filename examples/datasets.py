@@ -147,7 +147,7 @@ def load_law() -> Dataset:
         features=frame.drop(columns=["ugpa", "race"]).astype({"cluster": str}),  # a kind of school, unordered
         target=frame["ugpa"].to_numpy(np.float64),
         groups=np.where(frame["race"] == 7, "white", "not white"),
-        many_groups=_labels("race " + frame["race"].astype(int).astype(str)),
+        many_groups=_labels(frame["race"].map("race {:.0f}".format)),
         frame=frame,
     )
 

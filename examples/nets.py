@@ -37,9 +37,7 @@ def train_nets(
 def _build(num_inputs: int, num_outputs: int) -> dict[str, nn.Sequential]:
     return {
         "linear": nn.Sequential(nn.Linear(num_inputs, num_outputs)),
-        "wide": nn.Sequential(
-            nn.Linear(num_inputs, 96), nn.ReLU(), nn.Dropout(0.3), nn.Linear(96, num_outputs)
-        ),
+        "wide": nn.Sequential(nn.Linear(num_inputs, 96), nn.ReLU(), nn.Dropout(0.3), nn.Linear(96, num_outputs)),
         "deep": nn.Sequential(
             nn.Linear(num_inputs, 32), nn.Tanh(), nn.Linear(32, 16), nn.Tanh(), nn.Linear(16, num_outputs)
         ),

@@ -52,9 +52,7 @@ def _parse_arguments() -> argparse.Namespace:
     for field in fields(Cell):
         values = list(dict.fromkeys(getattr(cell, field.name) for cell in all_cells()))
         parser.add_argument(f"--{field.name}", nargs="+", choices=values, default=values)
-    parser.add_argument(
-        "--splits", type=int, choices=range(1, NUM_SPLITS + 1), default=NUM_SPLITS, metavar="N"
-    )
+    parser.add_argument("--splits", type=int, choices=range(1, NUM_SPLITS + 1), default=NUM_SPLITS, metavar="N")
     parser.add_argument("--details", action="store_true", help="also print each goal's test error and gap")
     return parser.parse_args()
 

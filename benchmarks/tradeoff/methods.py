@@ -38,9 +38,7 @@ class Method:
     def load(self) -> Runner:
         """Import on demand, so that running one method does not need the other packages."""
         module, function = self.entry.split(":")
-        run: Callable[..., Sequence[Array | None]] = getattr(
-            import_module(f"{__package__}.{module}"), function
-        )
+        run: Callable[..., Sequence[Array | None]] = getattr(import_module(f"{__package__}.{module}"), function)
         if self.base is None:
             return run
         return lambda problem: run(problem, problem.best_backbone if self.base == "best" else problem.stack)

@@ -15,9 +15,7 @@ from benchmarks.tradeoff.problem import Problem
 def run(problem: Problem) -> list[Array | None]:
     """Return the test outputs for each goal, or None where the goal is refused."""
     cell, rows, test = problem.cell, problem.calibration, problem.test
-    options: dict[str, Any] = (
-        {"group_aware": True} if cell.aware else {"correctors": problem.correctors[rows]}
-    )
+    options: dict[str, Any] = {"group_aware": True} if cell.aware else {"correctors": problem.correctors[rows]}
     options |= {"task": "regression"} if cell.regression else {"task": "binary", "output": "decision"}
     front = fairtorch_avg.fit_front(
         problem.preds[rows],

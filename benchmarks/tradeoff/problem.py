@@ -111,9 +111,7 @@ class Problem:
     def error_and_gap(self, outputs: Array, rows: Array) -> tuple[float, float]:
         """Score the `outputs` that a method gave for `rows`."""
         target = self.target[rows]
-        return measure.error(outputs, target), measure.gap(
-            outputs, target, self.groups[rows], self.cell.notion
-        )
+        return measure.error(outputs, target), measure.gap(outputs, target, self.groups[rows], self.cell.notion)
 
     @cached_property
     def _split(self) -> tuple[Array, Array, Array]:
@@ -128,9 +126,7 @@ def _load(data: str) -> Dataset:
     if data.endswith("-regression"):  # in standard deviations, the goals mean the same on every data set
         return replace(dataset, target=(dataset.target - dataset.target.mean()) / dataset.target.std())
     if dataset.task == "regression":
-        return replace(
-            dataset, task="binary", target=(dataset.target > np.median(dataset.target)).astype(int)
-        )
+        return replace(dataset, task="binary", target=(dataset.target > np.median(dataset.target)).astype(int))
     return dataset
 
 

@@ -16,7 +16,7 @@ _CONSTRAINTS = {
 }
 
 
-class _GivenScores(BaseEstimator):  # type: ignore[misc]
+class _GivenScores(BaseEstimator):
     def fit(self, scores: Array, target: Array) -> _GivenScores:
         return self
 
