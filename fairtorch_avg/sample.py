@@ -105,7 +105,14 @@ def rows_per_weight(total: float, squares: float, whole: bool) -> float:
 
 
 def read_outputs(preds: Any, task: str | None) -> Tensor:
-    """One model's predictions as floats of shape `(n, width)`, taken as given."""
+    """One model's predictions as finite floats of shape `(n, width)`, taken as given."""
+    outputs = shape_outputs(preds, task)
+    require_finite("preds", outputs)
+    return outputs
+
+
+def shape_outputs(preds: Any, task: str | None) -> Tensor:
+    """As `read_outputs`, without a look at the values."""
     outputs = as_tensor(preds, "preds")
     outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
     outputs = outputs[:, None] if outputs.ndim == 1 else outputs
@@ -116,5 +123,4 @@ def read_outputs(preds: Any, task: str | None) -> Tensor:
         )
     if outputs.ndim != 2 or (task in ("binary", "regression") and outputs.shape[1] != 1):
         raise ValueError(f"`preds` must have shape (n,) or (n, 1) for task={task!r}; got {tuple(outputs.shape)}.")
-    require_finite("preds", outputs)
     return outputs

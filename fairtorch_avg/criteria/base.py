@@ -56,6 +56,13 @@ class Criterion:
                 )
         return tasks.pop() if tasks else None
 
+    def reads_labels(self, width: int) -> bool:
+        """Whether the target must hold class labels, stated task or not, for outputs of this width."""
+        return any(
+            notion.reads_target and (width > 1 or notion.task == "binary" or "regression" not in notion.tasks)
+            for _, notion in self.terms
+        )
+
     def parts(self, sample: Sample, attributes: Sequence[Sequence[Attribute]] | None = None) -> list[Part]:
         """One part per notion and attribute. `attributes`, one list per term, replaces those of the sample."""
         if sample.covariates and all(notion.given is None for _, notion in self.terms):
@@ -74,16 +81,28 @@ class Criterion:
                 parts.append(notion.part(name, coefficient, sample, attribute, label, axes))
         return parts
 
-    def read(
+    def read_sample(
         self, preds: Any, target: Any, groups: Any, covariates: Any = None, sample_weight: Any = None
-    ) -> tuple[Tensor, list[Part]]:
-        """Checked `(n, width)` outputs and the parts on their rows. No parts if there are no two groups."""
+    ) -> tuple[Tensor, Sample]:
+        """Checked `(n, width)` outputs and their rows, for use without a head."""
         task = self.stated_task()
         require_aligned(preds=preds, target=target, groups=groups, covariates=covariates, sample_weight=sample_weight)
         outputs = read_outputs(preds, task)
-        sample = Sample.read(outputs, target, groups, covariates, sample_weight, task=task)
-        criterion = self if task is None else self.for_head(task)
-        return outputs, criterion.parts(sample) if sample.total > 0 else []
+        if task is None and self.reads_labels(outputs.shape[1]):
+            task = "binary" if outputs.shape[1] == 1 else "multiclass"
+        return outputs, Sample.read(outputs, target, groups, covariates, sample_weight, task=task)
+
+    def read(
+        self, preds: Any, target: Any, groups: Any, covariates: Any = None, sample_weight: Any = None
+    ) -> tuple[Tensor, list[Part]]:
+        """Checked `(n, width)` outputs and the parts on their rows. No parts if the rows have no weight."""
+        outputs, sample = self.read_sample(preds, target, groups, covariates, sample_weight)
+        return outputs, self.standalone().parts(sample) if sample.total > 0 else []
+
+    def standalone(self, favorable_label: int | None = None) -> Criterion:
+        """This criterion with its stated task, if any, given to every part."""
+        task = self.stated_task()
+        return self if task is None else self.for_head(task, None, favorable_label)
 
     def __call__(
         self, preds: Any, target: Any, groups: Any, covariates: Any = None, sample_weight: Any = None
@@ -157,6 +176,10 @@ class Notion(Criterion):
         return self.conditions_on_target
 
     @property
+    def reads_target(self) -> bool:
+        return self.conditions_on_target or not self.is_prediction
+
+    @property
     def exponent(self) -> float:
         """The power of the difference between groups in the penalty."""
         return 2
@@ -176,18 +199,24 @@ class Notion(Criterion):
             raise ValueError(f"{type(self).__name__} has task={self.task!r} but the head has task={task!r}. Use one.")
         return self if self.task == task else replace(self, task=task)
 
+    def covariate_columns(self, sample: Sample) -> list[tuple[Conditioning, Any, str]]:
+        """Each column of the covariates with its conditioning and its name in messages."""
+        if self.given is None:
+            return []
+        each = self.conditionings * (1 if isinstance(self.given, Sequence) else len(sample.covariates))
+        if not sample.covariates or len(each) != len(sample.covariates):
+            raise ValueError(
+                f"`given` has {len(self.conditionings)} conditioning(s) but `covariates` has "
+                f"{len(sample.covariates)} column(s). Pass `covariates` with one column for each."
+            )
+        return [
+            (conditioning, column, "covariates" if len(each) == 1 else f"covariates[{name!r}]")
+            for conditioning, (name, column) in zip(each, sample.covariates.items(), strict=True)
+        ]
+
     def lay_out(self, sample: Sample) -> tuple[Levels | None, list[Levels | Positions]]:
         """The rows' class labels, if those are held fixed, and their place along every other conditioning."""
-        columns: list[tuple[Conditioning, Any, str]] = []
-        if self.given is not None:
-            each = self.conditionings * (1 if isinstance(self.given, Sequence) else len(sample.covariates))
-            if not sample.covariates or len(each) != len(sample.covariates):
-                raise ValueError(
-                    f"`given` has {len(self.conditionings)} conditioning(s) but `covariates` has "
-                    f"{len(sample.covariates)} column(s). Pass `covariates` with one column for each."
-                )
-            for conditioning, (name, column) in zip(each, sample.covariates.items(), strict=True):
-                columns.append((conditioning, column, "covariates" if len(each) == 1 else f"covariates[{name!r}]"))
+        columns = self.covariate_columns(sample)
         label = None
         if self.target_conditioning is not None:
             columns.append((self.target_conditioning, sample.require_target(), "target"))
@@ -250,7 +279,12 @@ class Parity(Notion):
         return terms[0].to(preds.dtype), terms[1].to(preds.dtype) if len(terms) > 1 else None
 
     def row_terms(self, part: Part, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        return (outputs, None) if self.is_prediction else self.terms_of(outputs, part.sample.outcomes())
+        return self.sample_terms(part.sample, outputs)
+
+    def sample_terms(self, sample: Sample, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.is_prediction:
+            return outputs, None
+        return self.terms_of(outputs, sample.outcomes() if self.reads_target else outputs.new_zeros(()))
 
     def compare(self, part: Part, outputs: Tensor) -> Means:
         numerator, denominator = self.row_terms(part, outputs)

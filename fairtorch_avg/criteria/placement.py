@@ -75,6 +75,12 @@ class Placement:
         sums = scatter_rows(values, self.index[rows], self.slot_weights(rows, power), math.prod(self.shape))
         return sums.unflatten(-2, self.shape)
 
+    def count(self) -> Tensor:
+        """The number of rows in each cell, flat and in int64. Not for kernels, which share a row among cells."""
+        index = self.index.flatten()
+        inside = index.new_ones(()).expand_as(index) if self.share is None else self.share.flatten().long()
+        return index.new_zeros(math.prod(self.shape)).scatter_add_(0, index, inside)
+
     def add_by_column(self, values: Tensor, column: Tensor, width: int, rows: Rows = ALL) -> Tensor:
         """As `add`, for a `(rows, width)` matrix whose one entry per row is `values`, at `column`."""
         index = self.index[rows] * width + column[:, None]
