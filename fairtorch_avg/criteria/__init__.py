@@ -1,7 +1,9 @@
 """Notions of fairness, each composed of a statistic, a conditioning and a contrast."""
 
-from .base import Criterion, Mix, Notion, Parity
+from .base import Notion, Parity
 from .conditioning import Buckets, Discrete, Kernel
+from .criterion import Criterion, Mix
+from .distribution import DistributionParity
 from .notions import (
     DemographicParity,
     DisparateMistreatment,
@@ -19,6 +21,7 @@ __all__ = [
     "DemographicParity",
     "Discrete",
     "DisparateMistreatment",
+    "DistributionParity",
     "EqualOpportunity",
     "EqualizedOdds",
     "FalseOmissionParity",

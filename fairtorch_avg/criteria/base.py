@@ -1,4 +1,4 @@
-"""What a criterion is: a loss, and a description of what solvers and metrics should measure."""
+"""The classes that notions of fairness derive from."""
 
 from __future__ import annotations
 
@@ -11,119 +11,18 @@ import torch
 from torch import Tensor
 
 from ..groups import GROUPINGS, Attribute, Grouping
-from ..inputs import TASKS, Task, require_aligned, require_choice, require_number
-from ..sample import Sample, read_outputs
+from ..inputs import TASKS, Task, require_choice
+from ..sample import Sample
 from .cells import Cells, divide
 from .conditioning import Conditioning, Kernel, Levels, Positions
-from .contrast import Distances, Means, Scope, pairs
+from .contrast import Distances, Means, Scope
+from .criterion import Criterion
+from .noise import debiased_penalty, noisy_means
 from .part import Part
 from .placement import place
 
 Statistic = Tensor | tuple[Tensor, Tensor]
 MAX_COMPARISONS = 20_000_000
-
-
-class Criterion:
-    """A notion of fairness, or a mix such as `DemographicParity() + 0.5 * EqualizedOdds()`."""
-
-    @property
-    def terms(self) -> tuple[tuple[float, Notion], ...]:
-        raise NotImplementedError
-
-    def __add__(self, other: Criterion) -> Mix:
-        return Mix(self.terms + other.terms) if isinstance(other, Criterion) else NotImplemented
-
-    def __mul__(self, factor: float) -> Mix:
-        require_number("a criterion's factor", factor, 0, math.inf)
-        return Mix(tuple((float(factor) * coefficient, notion) for coefficient, notion in self.terms))
-
-    __rmul__ = __mul__
-
-    def for_head(self, task: Task, output: str | None = None, favorable_label: int | None = None) -> Criterion:
-        """This criterion with what a head knows filled in."""
-        return Mix(tuple((factor, notion.for_head(task, output, favorable_label)) for factor, notion in self.terms))
-
-    def stated_task(self) -> Task | None:
-        """The task, for use without a head. Notions that read the target must state it."""
-        tasks = {notion.task for _, notion in self.terms} - {None}
-        if len(tasks) > 1:
-            raise ValueError(f"The parts of this mix state different tasks: {sorted(map(str, tasks))}. Use one.")
-        for _, notion in self.terms:
-            if not tasks and notion.needs_task:
-                raise ValueError(
-                    f"{type(notion).__name__} needs `task` when it is used without a head. "
-                    'Pass task="binary", "multiclass" or "regression".'
-                )
-        return tasks.pop() if tasks else None
-
-    def reads_labels(self, width: int) -> bool:
-        """Whether the target must hold class labels, stated task or not, for outputs of this width."""
-        return any(
-            notion.reads_target and (width > 1 or notion.task == "binary" or "regression" not in notion.tasks)
-            for _, notion in self.terms
-        )
-
-    def parts(self, sample: Sample, attributes: Sequence[Sequence[Attribute]] | None = None) -> list[Part]:
-        """One part per notion and attribute. `attributes`, one list per term, replaces those of the sample."""
-        if sample.covariates and all(notion.given is None for _, notion in self.terms):
-            raise ValueError(
-                "`covariates` were passed, but the criterion does not condition on them. "
-                "Give it `given=Discrete()`, `Buckets(...)` or `Kernel()`, or leave them out."
-            )
-        parts: list[Part] = []
-        for term, (coefficient, notion) in enumerate(self.terms):
-            found = sample.attributes(notion.grouping) if attributes is None else attributes[term]
-            label, axes = notion.lay_out(sample)
-            for attribute in found:
-                name = type(notion).__name__ + (f"({attribute.name})" if len(found) > 1 else "")
-                if any(part.name == name for part in parts):
-                    name += f" {term + 1}"
-                parts.append(notion.part(name, coefficient, sample, attribute, label, axes))
-        return parts
-
-    def read_sample(
-        self, preds: Any, target: Any, groups: Any, covariates: Any = None, sample_weight: Any = None
-    ) -> tuple[Tensor, Sample]:
-        """Checked `(n, width)` outputs and their rows, for use without a head."""
-        task = self.stated_task()
-        require_aligned(preds=preds, target=target, groups=groups, covariates=covariates, sample_weight=sample_weight)
-        outputs = read_outputs(preds, task)
-        if task is None and self.reads_labels(outputs.shape[1]):
-            task = "binary" if outputs.shape[1] == 1 else "multiclass"
-        return outputs, Sample.read(outputs, target, groups, covariates, sample_weight, task=task)
-
-    def read(
-        self, preds: Any, target: Any, groups: Any, covariates: Any = None, sample_weight: Any = None
-    ) -> tuple[Tensor, list[Part]]:
-        """Checked `(n, width)` outputs and the parts on their rows. No parts if the rows have no weight."""
-        outputs, sample = self.read_sample(preds, target, groups, covariates, sample_weight)
-        return outputs, self.standalone().parts(sample) if sample.total > 0 else []
-
-    def standalone(self, favorable_label: int | None = None) -> Criterion:
-        """This criterion with its stated task, if any, given to every part."""
-        task = self.stated_task()
-        return self if task is None else self.for_head(task, None, favorable_label)
-
-    def __call__(
-        self, preds: Any, target: Any, groups: Any, covariates: Any = None, sample_weight: Any = None
-    ) -> Tensor:
-        """The penalty as a differentiable loss. A batch in which no two groups can be compared gives 0."""
-        outputs, parts = self.read(preds, target, groups, covariates, sample_weight)
-        precise = outputs.double()
-        losses = [part.coefficient * part.notion.loss(part, precise) for part in parts if part.has_pairs]
-        loss = sum(losses[1:], losses[0]) if losses else precise.sum() * 0
-        return loss.to(outputs.dtype).to(preds.device if isinstance(preds, Tensor) else outputs.device)
-
-
-@dataclass(frozen=True)
-class Mix(Criterion):
-    """A weighted sum of notions. Build one with `+` and `*`."""
-
-    summands: tuple[tuple[float, Notion], ...]
-
-    @property
-    def terms(self) -> tuple[tuple[float, Notion], ...]:
-        return self.summands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +58,9 @@ class Notion(Criterion):
         if isinstance(self.given, list):
             object.__setattr__(self, "given", tuple(self.given))
         if not all(isinstance(conditioning, Conditioning) for conditioning in self.conditionings):
-            raise TypeError(f"`given` must be Discrete(), Buckets(...), Kernel() or a list of them; got {self.given!r}.")
+            raise TypeError(
+                f"`given` must be Discrete(), Buckets(...), Kernel() or a list of them; got {self.given!r}."
+            )
 
     @property
     def terms(self) -> tuple[tuple[float, Notion], ...]:
@@ -245,7 +146,9 @@ class Notion(Criterion):
         if self.labels is not None:
             require_choice("label", max(self.labels), range(labels))
             covered[[other for other in range(labels) if other not in self.labels]] = False
-        return Part(name, coefficient, self, sample, attribute, label, Cells(placement, sample.rows_per_weight), covered)
+        return Part(
+            name, coefficient, self, sample, attribute, label, Cells(placement, sample.rows_per_weight), covered
+        )
 
     def compare(self, part: Part, outputs: Tensor) -> Distances:
         """Compare the groups on `(..., n, width)` outputs."""
@@ -288,7 +191,9 @@ class Parity(Notion):
 
     def compare(self, part: Part, outputs: Tensor) -> Means:
         numerator, denominator = self.row_terms(part, outputs)
-        return self.compare_sums(part, part.cells.sums(numerator), None if denominator is None else part.cells.sums(denominator))
+        return self.compare_sums(
+            part, part.cells.sums(numerator), None if denominator is None else part.cells.sums(denominator)
+        )
 
     def compare_sums(self, part: Part, numerator: Tensor, denominator: Tensor | None = None) -> Means:
         """Compare the groups given the cells' local sums."""
@@ -306,37 +211,10 @@ class Parity(Notion):
     def loss(self, part: Part, outputs: Tensor) -> Tensor:
         if not self.unbiased or self.exponent != 2 or self.pools_columns:
             return super().loss(part, outputs)
-        cells = part.cells
-        numerator, denominator = self.row_terms(part, outputs)
-        mass = cells.mass if denominator is None else cells.sums(denominator)
-        overlap = part.attribute.indicators() if part.attribute.codes.shape[1] > 1 else None
-        scatter, squares = cells.residual_products(numerator, denominator, overlap)
-        shared: Tensor | float = 0.0
-        if overlap is not None:
-            covariance = divide(scatter, mass[..., None, :] * mass[..., None, :, :] - squares)
-            first, second = torch.triu_indices(overlap.shape[1], overlap.shape[1], 1, device=mass.device)
-            shared = covariance[..., first, second, :]
-            scatter, squares = (t.diagonal(dim1=-3, dim2=-2).transpose(-1, -2) for t in (scatter, squares))
-        # A cell with one row has no variance to estimate, so it is left out.
-        distinct = mass.square() - squares
-        several = distinct.detach() > 1e-9 * squares.detach()
-        scope = Scope(cells.support(mass.detach()) * several, cells.share[..., None], part.included)
-        differences = torch.sub(*pairs(divide(cells.sums(numerator), mass)))
-        noise = torch.add(*pairs(divide(scatter, distinct * several))) - 2 * shared
-        return (scope.penalty_weights * (differences.square() - noise)).sum()
+        return debiased_penalty(part, *self.row_terms(part, outputs))
 
     def noise_floor(self, part: Part, outputs: Tensor) -> Tensor:
         """The gap to expect from sampling alone, were the groups alike within each stratum."""
-        cells = part.cells
         numerator, denominator = self.row_terms(part, outputs)
-        mass = cells.mass if denominator is None else cells.sums(denominator)
-        scatter, squares = cells.residual_products(numerator, denominator, None)
-        spread = divide(squares, mass.square())
-        pooled = divide(scatter.sum(-2, keepdim=True), (squares * (1 - spread)).sum(-2, keepdim=True))
-        deviation = (pooled * spread).clamp(min=0).sqrt()
-        # Draws go to groups by their rank in noise, so that names do not matter.
-        rank = deviation.argsort(-2).argsort(-2)
-        draws = max(min(2000, 500_000 // (deviation.numel() * deviation.shape[-2])), 2)
-        noise = torch.randn(draws, *deviation.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-        noise = noise.to(deviation.device).gather(-2, rank.expand_as(noise)) * deviation
-        return self.compare_sums(part, noise * mass, None if denominator is None else mass).gap().mean()
+        means, mass = noisy_means(part.cells, numerator, denominator)
+        return self.compare_sums(part, means * mass, None if denominator is None else mass).gap().mean()

@@ -101,7 +101,9 @@ class Cells:
         slope = (inverse[..., None] * covariance[..., None, :, :]).sum(-2)
         return plain - self.mass * ((centre - pooled)[..., None] * slope).sum(-2), slope
 
-    def residual_products(self, numerator: Tensor, denominator: Tensor | None, overlap: Tensor | None) -> tuple[Tensor, Tensor]:
+    def residual_products(
+        self, numerator: Tensor, denominator: Tensor | None, overlap: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Per cell, the sums by squared weights of squared residuals and of squared denominators.
 
         With `overlap`, the rows' `(n, groups)` memberships, they are the sums of products over the rows that two
@@ -114,7 +116,10 @@ class Cells:
         terms, form = [numerator, denominator], [torch.ones_like(mean), -mean]
         if top_slope is not None and bottom_slope is not None:
             slope = top_slope - mean[..., None, :] * bottom_slope
-            terms += [torch.ones_like(numerator), *(f[:, None].expand_as(numerator) for f in self._factors(ALL, numerator.dtype))]
+            terms += [
+                torch.ones_like(numerator),
+                *(f[:, None].expand_as(numerator) for f in self._factors(ALL, numerator.dtype)),
+            ]
             form += [(slope * self._geometry[1][..., None]).sum(-2), *(-slope).unbind(-2)]
         stacked, forms = torch.stack(terms, -1), torch.stack(form, -1)
         products = stacked[..., None] * stacked[..., None, :]

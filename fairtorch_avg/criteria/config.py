@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .base import Criterion
 from .conditioning import Buckets, Discrete, Kernel
+from .criterion import Criterion
 
 
 def to_config(value: Any) -> Any:

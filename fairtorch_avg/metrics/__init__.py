@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .classes import (
         DisparateImpact,
         DisparateMistreatmentRate,
+        DistributionGap,
         FairnessGap,
         FairnessRatio,
         MeanLpFairness,
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DisparateImpact",
     "DisparateMistreatmentRate",
+    "DistributionGap",
     "FairnessGap",
     "FairnessRatio",
     "MeanLpFairness",

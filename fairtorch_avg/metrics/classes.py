@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..criteria import Criterion
 from ..criteria.conditioning import Conditioning
 from ..inputs import Task
 from . import measures
+from .divergence import Divergence
 from .ledgers import RowLedger, SumLedger
 from .measures import Given, Measure, Pair
 from .roster import NumGroups
@@ -167,3 +169,16 @@ class FairnessRatio(FairnessMetric):
         **kwargs: Any,
     ) -> None:
         super().__init__(measures.Ratio(criterion, favorable_label), num_groups, num_classes, **kwargs)
+
+
+class DistributionGap(FairnessGap):
+    """The largest `"ks"`, `"wasserstein"`, `"mmd"`, `"tv"` or `"kl"` distance between two groups' distributions.
+
+    It takes the options of `DistributionParity`, and `bins`: the number of bins of equal weight, or their inner edges.
+    """
+
+    def __init__(
+        self, distance: str, *, num_groups: NumGroups = 2, num_classes: int | None = None, **kwargs: Any
+    ) -> None:
+        options = {field.name: kwargs.pop(field.name) for field in fields(Divergence) if field.name in kwargs}
+        super().__init__(Divergence(distance, **options), num_groups=num_groups, num_classes=num_classes, **kwargs)

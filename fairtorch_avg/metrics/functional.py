@@ -14,12 +14,14 @@ from ..criteria import Criterion
 from ..criteria.conditioning import Conditioning
 from ..inputs import Task
 from . import measures
+from .divergence import Divergence
 from .measures import Given, Pair
 from .roster import NumGroups
 
 __all__ = [
     "disparate_impact",
     "disparate_mistreatment_rate",
+    "distribution_gap",
     "fairness_gap",
     "fairness_ratio",
     "mean_lp_fairness",
@@ -116,3 +118,22 @@ def fairness_ratio(
     """The lowest group mean over the highest. With `favorable_label`, of the rates of that outcome."""
     measure = measures.Ratio(criterion, favorable_label)
     return measure.on_rows(preds, target, groups, covariates, sample_weight, num_groups)
+
+
+def distribution_gap(
+    preds: Any,
+    target: Any,
+    groups: Any,
+    covariates: Any = None,
+    sample_weight: Any = None,
+    *,
+    distance: str,
+    num_groups: NumGroups | None = None,
+    **options: Any,
+) -> Tensor:
+    """The largest `"ks"`, `"wasserstein"`, `"mmd"`, `"tv"` or `"kl"` distance between two groups' distributions.
+
+    `options` are those of `DistributionParity`, and `bins`: the number of bins of equal weight, or their inner edges.
+    """
+    criterion = Divergence(distance, **options)
+    return fairness_gap(preds, target, groups, covariates, sample_weight, criterion=criterion, num_groups=num_groups)
