@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
@@ -40,7 +41,9 @@ def require_rows(name: str, found: int, expected: int) -> None:
 def require_aligned(**named: object) -> None:
     """Refuse pandas objects that hold the same rows in different orders: rows are matched by position."""
     indexes: list[tuple[str, Any]] = [
-        (name, getattr(value, "index")) for name, value in named.items() if hasattr(value, "iloc")  # noqa: B009
+        (name, value.index)
+        for name, value in named.items()
+        if hasattr(value, "iloc")
     ]
     for position, (name, index) in enumerate(indexes):
         for other_name, other in indexes[:position]:
@@ -63,7 +66,7 @@ def list_labels(labels: Sequence[object], most: int = 10) -> str:
 
 def require_finite(name: str, values: Tensor) -> None:
     # A sum finds NaN and infinity in one pass, without a mask as large as the data.
-    if values.is_floating_point() and not values.detach().sum().isfinite():
+    if values.is_floating_point() and not math.isfinite(values.detach().sum()):
         bad = ~values.isfinite()
         if bad.any():
             raise ValueError(
@@ -172,9 +175,7 @@ def encode_labels(
     may_have_gaps = not isinstance(column, Tensor) or column.is_floating_point()
     if may_have_gaps and not allow_missing and (codes == MISSING).any():
         remedy = ', or fit with `missing_groups="ignore"`' if name.startswith("groups") else ""
-        raise ValueError(
-            f"`{name}` is missing in {describe_rows(codes == MISSING)}. Drop or fill those rows{remedy}."
-        )
+        raise ValueError(f"`{name}` is missing in {describe_rows(codes == MISSING)}. Drop or fill those rows{remedy}.")
     return codes, tuple(map(plain_label, labels))
 
 

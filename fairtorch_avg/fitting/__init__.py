@@ -1,0 +1,1 @@
+"""From rows to a front, and from a front to a head."""

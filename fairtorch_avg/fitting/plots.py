@@ -1,0 +1,79 @@
+"""Pictures of a front."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ..criteria.config import describe
+
+if TYPE_CHECKING:
+    from .front import ParetoFront
+
+_NAMED_AT_MOST = 8
+_BLUE, _ORANGE, _GREY, _RED = "#0072b2", "#e69f00", "#555555", "#d55e00"
+
+
+def _axes(ax: Axes | None) -> tuple[Figure, Axes]:
+    # A figure made without pyplot needs no display, and is freed like any object.
+    ax = Figure(figsize=(6.4, 4.4), dpi=130, layout="constrained").subplots() if ax is None else ax
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(alpha=0.2)
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    return figure, ax
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def plot_front(front: ParetoFront, validation: ParetoFront | None, ax: Axes | None) -> Figure:
+    figure, ax = _axes(ax)
+    order = np.argsort(front.points["gap"], kind="stable")
+    for shown, label, colour in ((front, front.rows_name, _BLUE), (validation, "validation", _ORANGE)):
+        if shown is not None:
+            ax.plot(shown.points["gap"][order], shown.points["error"][order], ".-", ms=4, color=colour, label=label)
+    backbones = front.backbones
+    ax.scatter(backbones["gap"], backbones["error"], marker="s", s=26, color=_GREY, label="backbones alone", zorder=3)
+    if len(backbones) <= _NAMED_AT_MOST:
+        for rank, index in enumerate(np.argsort(backbones["error"])):
+            ax.annotate(
+                _literal(front.members[index]),
+                (backbones["gap"][index], backbones["error"][index]),
+                xytext=(10, 4 + 11 * rank),
+                textcoords="offset points",
+                fontsize=8,
+                color=_GREY,
+                arrowprops={"arrowstyle": "-", "color": _GREY, "lw": 0.4},
+            )
+    baseline = "best constant" if front.recipe.layout.options.positive_rate is None else "random decisions"
+    ax.axhline(front.constant_error, color=_GREY, ls=":", label=baseline)
+    if front.chosen is not None:
+        point, label = front.chosen.point, f"chosen ({front.chosen.goal})"
+        ax.scatter(point["gap"], point["error"], marker="*", s=220, color=_RED, ec="white", label=label, zorder=4)
+    ax.margins(x=0.14, y=0.08)
+    ax.set_xlim(left=-0.03 * ax.get_xlim()[1])
+    ax.set(xlabel="gap between groups", ylabel="error", title=_literal(describe(front.recipe.criterion)))
+    ax.legend(frameon=False, fontsize=9)
+    return figure
+
+
+def plot_weights(front: ParetoFront, ax: Axes | None) -> Figure:
+    figure, ax = _axes(ax)
+    order = np.argsort(front.points["gap"], kind="stable")
+    gap, weights = front.points["gap"][order], front.points.weights[order]
+    named = np.sort(np.argsort(-np.abs(weights).max(0))[:10])
+    ax.plot(
+        gap, np.delete(weights, named, 1) if len(named) < weights.shape[1] else gap * np.nan, color="#cccccc", lw=0.6
+    )
+    lines = ax.plot(gap, weights[:, named])
+    if front.chosen is not None:
+        ax.axvline(front.chosen.point["gap"][0], color=_RED, ls=":")
+    ax.set(xlabel="gap between groups", ylabel="weight", title="Weights along the front")
+    names = [_literal(front.members[index]) for index in named]
+    ax.legend(lines, names, frameon=False, fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure

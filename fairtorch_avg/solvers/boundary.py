@@ -1,0 +1,162 @@
+"""How decisions change when the weights do: exactly along a line, and to first order near the cut-off."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..criteria import Parity
+from ..criteria.cells import divide
+from ..criteria.contrast import Means
+from ..criteria.part import Part
+from ..members import finish_scores
+from ..sample import ALL, Rows
+from .cuts import LinearMeans
+from .errors import row_errors
+from .points import Array, Evaluation, Points, to_array
+from .problem import Problem
+
+_BAND = 0.5  # of the margins' standard deviation
+_BAND_ROWS = 100
+_SWEEP_VALUES = 200_000
+_PLAIN_STEPS = 6
+
+
+def _terms(part: Part, preds: Tensor, target: Tensor) -> list[Tensor]:
+    assert isinstance(part.notion, Parity)
+    return [term for term in part.notion.terms_of(preds, target) if term is not None]
+
+
+class Lines:
+    """Measures the heads `start + t / (1 - t) * step`, for `t` from 0 to `reach`: 1/2 ends at `start + step`."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.is_exact = problem.members.width == 1 and problem.head.positive_rate is None
+
+    @cached_property
+    def _cases(self) -> tuple[Tensor, Tensor]:
+        """The four (decision, target) pairs, as two columns."""
+        cases = self.problem.loading.new_tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
+        return cases[:, :1], cases[:, 1:]
+
+    @cached_property
+    def _labels(self) -> Tensor:
+        return self.problem.sample.require_target().long()
+
+    def measure(self, start: Array, step: Array, reach: float = 0.5, steps: int = 64) -> Points:
+        problem = self.problem
+        steps = min(steps, max(_SWEEP_VALUES // problem.table_size, 8)) if self.is_exact else _PLAIN_STEPS
+        t = np.linspace(0, reach, steps + 1)
+        weights = start + (t / (1 - t))[:, None] * step
+        weights = weights.clip(0) if problem.head.nonnegative else weights
+        weights /= weights.sum(1, keepdims=True)
+        if not self.is_exact:
+            return problem.measure(weights)
+        # Each row flips once at most, so a histogram of where gives every head in one pass.
+        margin, change = problem.scores(np.stack([start, step]))[..., 0]
+        margin = margin - problem.head.threshold
+        positive = margin > 0
+        flip = (margin / (margin - change)).mul_(steps / reach).clamp_(max=steps)
+        flip = flip.masked_fill_(positive == (change > 0), steps).long()
+        column = flip.mul_(4).add_(self._labels).add_(positive, alpha=2)
+        width = 4 * (steps + 1)
+
+        def counts(histogram: Tensor) -> Tensor:
+            """`(heads, ..., cases)` from `(..., flip * first decision * target)`."""
+            table = histogram.unflatten(-1, (steps + 1, 4)).movedim(-2, 0)
+            running = table.cumsum(0)
+            flipped = running - table
+            return running[-1] - flipped + flipped.roll(2, -1)
+
+        overall = counts(column.bincount(problem.sample.weight, minlength=width).double())
+        error = overall @ row_errors(*self._cases, problem.head, "squared") / problem.sample.total
+        ones = margin.new_ones(()).expand(len(margin))
+        comparisons = []
+        for part in problem.parts:
+            table = counts(part.cells.histogram(ones, column, width))
+            comparisons.append(problem.compare_sums(part, *(table @ term for term in _terms(part, *self._cases))))
+        return problem.points(weights, Evaluation(error, problem.parts, comparisons).columns())
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The rows near one head's decision boundary. Each is about to move from `loser` to `winner` or back.
+
+    `slopes`, `(rows, k)`, is how their margins move along the search directions. `density` stands in for the
+    derivative of the step at the boundary.
+    """
+
+    problem: Problem
+    decisions: Tensor
+    rows: Rows
+    winner: Tensor
+    loser: Tensor
+    density: Tensor
+    slopes: Tensor
+    width: float
+
+    @classmethod
+    def of(cls, problem: Problem, weights: Array, directions: Array, everywhere: bool = False) -> Boundary:
+        """`directions` is `(k, members)`. `everywhere` counts all rows alike."""
+        scores = problem.scores(weights[None])
+        cutoff = problem.cutoffs(scores).nan_to_num(problem.head.threshold)
+        scores, classes = scores[0], scores.shape[-1]
+        if classes == 1:
+            margin = scores[:, 0] - cutoff
+        else:
+            top = scores.topk(2, 1)
+            margin = top.values[:, 0] - top.values[:, 1]
+        mean = problem.sample.mean
+        width = _BAND * float(mean((margin - mean(margin)).square())) ** 0.5 + 1e-9
+        rows: Rows = ALL
+        density = torch.ones_like(margin)
+        if not everywhere:
+            distance = margin.abs()
+            wanted = min(_BAND_ROWS / (problem.sample.total * problem.sample.rows_per_weight), 0.5)
+            while float(mean((near := distance < width).double())) < wanted:
+                width *= 2
+            rows = near.nonzero()[:, 0]
+            density = (1 - distance[rows] / width) / width
+        if classes == 1:
+            winner, loser = torch.ones_like(density[:, None]), torch.zeros_like(density[:, None])
+        else:
+            winner, loser = torch.eye(classes, dtype=scores.dtype, device=scores.device)[top.indices[rows]].unbind(1)
+        slopes = problem.features(rows).along(winner - loser) @ problem.coefficients(directions).T
+        if problem.head.positive_rate is not None:
+            # The cut-off follows the scores at the boundary.
+            mass = density if problem.sample.weight is None else density * problem.sample.weight[rows]
+            slopes = slopes - mass @ slopes / mass.sum()
+        decisions = finish_scores(scores, "decision", cutoff).double()
+        return cls(problem, decisions, rows, winner, loser, density, slopes, width)
+
+    def curvature(self) -> Array:
+        """The Hessian of the expected error, if the least-squares scores are the true probabilities."""
+        weight = self.problem.sample.weight
+        mass = self.density if weight is None else self.density * weight[self.rows]
+        return to_array(self.slopes.T @ (self.slopes * mass[:, None])) / self.problem.sample.total
+
+    def linearise(self, part: Part) -> LinearMeans:
+        """The part's real means, with their smoothed derivatives along the directions."""
+        assert isinstance(part.notion, Parity)
+        cells, outcomes = part.cells, self.problem.outcomes[self.rows]
+        sums = [cells.sums(term) for term in part.notion.row_terms(part, self.decisions) if term is not None]
+        flows = (self.slopes * self.density[:, None]).T
+        changes = []
+        for won, lost in zip(_terms(part, self.winner, outcomes), _terms(part, self.loser, outcomes), strict=True):
+            batches = flows.split(max((1 << 22) // max(won.numel(), 1), 1))
+            changes.append(torch.cat([cells.sums(batch[..., None] * (won - lost), self.rows) for batch in batches]))
+        at = self.problem.compare_sums(part, *sums)
+        if len(sums) == 1:
+            return LinearMeans(at, divide(changes[0], cells.mass))
+        slopes = divide(changes[0] - divide(*sums) * changes[1], sums[1])
+        return LinearMeans(at, slopes)
+
+    def contrast_slopes(self, part: Part) -> Array:
+        """`(terms, k)`: how the differences between groups move."""
+        model = self.linearise(part)
+        return to_array(Means(model.slopes, model.at.scope).residuals()).T

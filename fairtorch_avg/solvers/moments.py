@@ -1,0 +1,138 @@
+"""Additive sums from which the squared error and linear criteria follow, for any weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..criteria import DisparateMistreatment
+from ..criteria.cells import Cells
+from ..criteria.part import Part
+from ..members import Features, MemberInputs, Members
+from ..sample import Rows, Sample
+
+_CHUNK_VALUES = 1 << 20
+_BLOCK = 512
+
+
+def chunks(rows: int, values_per_row: int) -> list[slice]:
+    """Slices that fit in the cache."""
+    size = max(_CHUNK_VALUES // values_per_row // _BLOCK, 1) * _BLOCK
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def _products(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`. BLAS spreads thin matrices over threads only when they come as a batch of blocks."""
+    whole = len(left) // _BLOCK * _BLOCK
+    if whole < 8 * _BLOCK or left.shape[1] * right.shape[1] > 128**2:
+        return left.T @ right
+    blocks = left[:whole].unflatten(0, (-1, _BLOCK)).mT @ right[:whole].unflatten(0, (-1, _BLOCK))
+    return blocks.sum(0) if whole == len(left) else blocks.sum(0).addmm_(left[whole:].T, right[whole:])
+
+
+def gram_of(features: Features, outcomes: Tensor, weight: Tensor | None) -> Tensor:
+    """Weighted sums of products of the features and, last, the target less the origin."""
+    vector, scalar, target = features.vector, features.with_one(), outcomes - features.origin
+    if weight is not None:
+        root = weight.sqrt()[:, None]
+        vector, scalar, target = vector * root[..., None], scalar * root, target * root
+    _, count, width = vector.shape
+    stacked = vector.transpose(1, 2).reshape(-1, count)
+    rest = torch.cat([scalar.T, target.T]).T
+    cross = _products(rest, vector.flatten(1)).unflatten(1, (count, width)).transpose(1, 2)
+    small, split = _products(rest, rest), scalar.shape[1]
+    lower = torch.cat([cross[:split].flatten(0, 1), cross[split:].diagonal().sum(-1)[None]])
+    on_scalar = torch.kron(small[:split, :split].contiguous(), torch.eye(width, dtype=small.dtype, device=small.device))
+    on_target = small[:split, split:].reshape(-1, 1)
+    corner = torch.cat(
+        [torch.cat([on_scalar, on_target], 1), torch.cat([on_target.T, small[split:, split:].trace()[None, None]], 1)]
+    )
+    return torch.cat([torch.cat([_products(stacked, stacked), lower.T], 1), torch.cat([lower, corner], 1)])
+
+
+def compares_squared_error(part: Part) -> bool:
+    notion = part.notion
+    return type(notion) is DisparateMistreatment and notion.a == 2 and not part.is_conditional
+
+
+@dataclass(frozen=True)
+class PartSums:
+    """What one part needs; `None` where it does not.
+
+    `local` and `marginal` are unfinished sums of `feature_columns` in the part's cells and marginal cells.
+    `grams` has a Gram matrix for each marginal cell.
+    """
+
+    local: Tensor | None = None
+    marginal: Tensor | None = None
+    grams: Tensor | None = None
+
+
+def feature_columns(cells: Cells, features: Features, rows: Rows) -> Tensor:
+    """`(..., 1 + kernel columns, K)`: the cells' sums of the vector features and then the scalar ones."""
+    blocks = [features.vector.flatten(1), *([] if features.scalar is None else [features.scalar])]
+    return torch.cat([cells.accumulate(block, rows).unflatten(-1, (-1, block.shape[1])) for block in blocks], -1)
+
+
+def finish_features(cells: Cells, sums: Tensor, members: Members) -> Tensor:
+    """`(features, labels, strata, groups, width)`: each feature's local sums as if it were the score."""
+    local, width = cells.finish(sums.flatten(-2)), members.width
+    vector, scalar = local.tensor_split([(len(members.backbones) + len(members.groups)) * width], -1)
+    by_class = torch.cat([cells.mass, scalar], -1)[..., None, None] * torch.eye(width, device=local.device)
+    return torch.cat([vector.unflatten(-1, (-1, width)), by_class.flatten(-3, -2)], -2).movedim(-2, 0).contiguous()
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Every field adds over batches and processes that share the same members and cells."""
+
+    gram: Tensor
+    parts: tuple[PartSums, ...]
+
+    @classmethod
+    def of(
+        cls, members: Members, inputs: MemberInputs, sample: Sample, parts: Sequence[Part], *, all_grams: bool = False
+    ) -> Moments:
+        linear = {id(c): c for p in parts if p.notion.is_prediction for c in (p.cells, p.marginal_cells)}
+        values_per_row = (len(members.backbones) + len(members.groups)) * members.width + 4
+
+        def gram(features: Features, rows: Rows) -> Tensor:
+            return gram_of(features, sample.outcomes(rows), None if sample.weight is None else sample.weight[rows])
+
+        total: list[Tensor] = []
+        for rows in chunks(sample.size, values_per_row):
+            features = members.features(inputs, rows)
+            found = [gram(features, rows), *(feature_columns(cells, features, rows) for cells in linear.values())]
+            total = [earlier.add_(later) for earlier, later in zip(total, found, strict=True)] if total else found
+        sums = dict(zip(linear, total[1:], strict=True))
+
+        def cell_grams(part: Part) -> Tensor:
+            placement = part.marginal_cells.placement
+            grams = total[0].new_zeros(placement.shape[0] * placement.shape[2], *total[0].shape)
+            for cell, into in enumerate(grams):
+                inside = placement.index == cell
+                inside = (inside if placement.share is None else inside & (placement.share > 0)).nonzero()[:, 0]
+                for chunk in chunks(len(inside), values_per_row):
+                    into += gram(members.features(inputs, inside[chunk]), inside[chunk])
+            return grams.unflatten(0, placement.shape)
+
+        return cls(
+            total[0],
+            tuple(
+                PartSums(
+                    sums.get(id(part.cells)),
+                    sums.get(id(part.marginal_cells)) if part.notion.is_prediction else None,
+                    cell_grams(part) if all_grams or compares_squared_error(part) else None,
+                )
+                for part in parts
+            ),
+        )
+
+
+def squared_errors(grams: Tensor, coefficients: Tensor) -> Tensor:
+    """`(heads, ...)`: the summed squared errors of `(heads, features)` coefficients, for `(..., F + 1, F + 1)`."""
+    residual = torch.nn.functional.pad(coefficients, (0, 1), value=-1.0)
+    return ((residual @ grams) * residual).sum(-1).movedim(-1, 0).clamp(min=0)
