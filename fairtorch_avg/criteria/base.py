@@ -13,6 +13,7 @@ from torch import Tensor
 from ..groups import GROUPINGS, Attribute, Grouping
 from ..inputs import TASKS, Task, require_choice
 from ..sample import Sample
+from . import quadratic
 from .cells import Cells, divide
 from .conditioning import Conditioning, Kernel, Levels, Positions
 from .contrast import Distances, Means, Scope
@@ -178,7 +179,14 @@ class Parity(Notion):
     def terms_of(self, preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
         """The statistic as a numerator and an optional denominator, both `(..., n, K)`."""
         value = self.statistic(preds, target)
-        terms = torch.broadcast_tensors(*(value if isinstance(value, tuple) else [value]), preds[..., :1])[:-1]
+        terms = value if isinstance(value, tuple) else (value,)
+        if any(term.ndim < 2 or term.shape[-2] != preds.shape[-2] for term in terms):
+            raise ValueError(
+                f"{type(self).__name__}.statistic must return shape (..., n, K) with n = {preds.shape[-2]}; got "
+                f"{[tuple(term.shape) for term in terms]}. Keep the last axis, for example with `keepdim=True`."
+            )
+        if any(term.shape != preds.shape for term in terms):
+            terms = torch.broadcast_tensors(*terms, preds[..., :1])[:-1]
         return terms[0].to(preds.dtype), terms[1].to(preds.dtype) if len(terms) > 1 else None
 
     def row_terms(self, part: Part, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -187,7 +195,8 @@ class Parity(Notion):
     def sample_terms(self, sample: Sample, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.is_prediction:
             return outputs, None
-        return self.terms_of(outputs, sample.outcomes() if self.reads_target else outputs.new_zeros(()))
+        # A statistic that does not read the target must work without one, so it gets a stand-in.
+        return self.terms_of(outputs, sample.outcomes() if self.reads_target else outputs)
 
     def compare(self, part: Part, outputs: Tensor) -> Means:
         numerator, denominator = self.row_terms(part, outputs)
@@ -209,9 +218,12 @@ class Parity(Notion):
         return Means(means, Scope(support, share, part.included), self.exponent)
 
     def loss(self, part: Part, outputs: Tensor) -> Tensor:
-        if not self.unbiased or self.exponent != 2 or self.pools_columns:
+        if self.exponent != 2 or self.pools_columns:
             return super().loss(part, outputs)
-        return debiased_penalty(part, *self.row_terms(part, outputs))
+        numerator, denominator = self.row_terms(part, outputs)
+        if denominator is None and numerator.ndim == 2 and quadratic.applies(part):
+            return quadratic.squared_penalty(part, numerator)
+        return debiased_penalty(part, numerator, denominator) if self.unbiased else super().loss(part, outputs)
 
     def noise_floor(self, part: Part, outputs: Tensor) -> Tensor:
         """The gap to expect from sampling alone, were the groups alike within each stratum."""

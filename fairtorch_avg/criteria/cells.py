@@ -33,7 +33,7 @@ class Cells:
             self._kept = (self.share.sum(0) > 0).nonzero()[:, 0]
             self.share = self.share[:, self._kept]
         self._local = self._smooth(self.census)
-        self.mass = self._local[..., :1]
+        self.mass = self._local if placement.positions is None else self._local[..., :1]
         self.rows_per_weight = rows_per_weight
 
     @property
@@ -49,7 +49,7 @@ class Cells:
         return self.accumulate(ones if placement.positions is None else torch.cat([ones, placement.positions], 1))
 
     def _smooth(self, sums: Tensor, power: int = 1) -> Tensor:
-        return self.placement.smooth(sums, power)[..., self._kept, :, :]
+        return sums if self.placement.grid is None else self.placement.smooth(sums, power)[..., self._kept, :, :]
 
     def _factors(self, rows: Rows, dtype: torch.dtype) -> list[Tensor]:
         positions = self.placement.positions

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -27,12 +28,16 @@ class Levels:
 
 @dataclass(frozen=True)
 class Positions:
-    """A continuous column, centred and measured in bandwidths. `reach` fixes the grid to `[-reach, reach]`."""
+    """A continuous column, centred and measured in bandwidths. `reach` fixes the grid to `[-reach, reach]`.
+
+    `spread` is the standard deviation, or with a fixed grid a stand-in that does not depend on the rows.
+    """
 
     values: Tensor
     bandwidth: float
     debias: bool
     reach: float | None = None
+    spread: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,9 @@ class Buckets:
     bins: int | Sequence[float] = 10
 
     def __post_init__(self) -> None:
-        if isinstance(self.bins, int):
+        if isinstance(self.bins, numbers.Integral):
             require_number("bins", self.bins, 1, MAX_STRATA, closed=True)
+            object.__setattr__(self, "bins", int(self.bins))
             return
         edges = as_vector(self.bins, "bins").double()
         if not edges.isfinite().all() or (edges.diff() <= 0).any():
@@ -123,23 +129,25 @@ class Kernel:
     def lay_out(self, column: Any, name: str, sample: Sample, dimensions: int) -> Positions:
         values = read_continuous(column, name, sample)
         centred = values - sample.mean(values)
+        mean_square = float(sample.mean(centred.square()))
         if isinstance(self.bandwidth, float):
             bandwidth = self.bandwidth
         else:
             rows = sample.total * sample.rows_per_weight
-            variance = float(sample.mean(centred.square())) * rows / max(rows - 1, 1)
+            variance = mean_square * rows / max(rows - 1, 1)
             bandwidth = math.sqrt(variance) / rows ** (1 / (4 + dimensions)) or 1.0
             if self.bandwidth == "cv":
                 bandwidth *= _cross_validated_multiple(centred / bandwidth, sample)
         if self.grid is None:
-            return Positions(centred / bandwidth, bandwidth, self.debias)
+            return Positions(centred / bandwidth, bandwidth, self.debias, None, math.sqrt(mean_square) / bandwidth)
         low, high = self.grid
         if values.min() < low or values.max() > high:
             raise ValueError(
                 f"`{name}` runs from {float(values.min()):g} to {float(values.max()):g}, outside "
                 f"`Kernel(grid={self.grid})`. Widen the grid."
             )
-        return Positions((values - (low + high) / 2) / bandwidth, bandwidth, self.debias, (high - low) / 2 / bandwidth)
+        reach = (high - low) / 2 / bandwidth
+        return Positions((values - (low + high) / 2) / bandwidth, bandwidth, self.debias, reach, reach / 3)
 
 
 Conditioning = Discrete | Buckets | Kernel
@@ -165,7 +173,7 @@ def _cross_validated_multiple(positions: Tensor, sample: Sample) -> float:
     columns = torch.cat([torch.ones_like(response[:, :1]), response], 1)
 
     def leave_one_out_error(multiple: float) -> float:
-        grid, nodes, shares = Grid.over([positions / multiple], [None])
+        grid, nodes, shares = Grid.over([positions / multiple], [None], [math.inf])
         sums = columns.new_zeros(grid.size, columns.shape[1])
         for node, share in zip(nodes.T, shares.T, strict=True):
             sums.index_add_(0, node, columns * (share * weight)[:, None])

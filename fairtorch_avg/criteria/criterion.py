@@ -105,9 +105,10 @@ class Criterion:
         """The penalty as a differentiable loss. A batch in which no two groups can be compared gives 0."""
         outputs, parts = self.read(preds, target, groups, covariates, sample_weight)
         precise = outputs.double()
-        losses = [part.coefficient * part.notion.loss(part, precise) for part in parts if part.has_pairs]
+        found = [(part.coefficient, part.notion.loss(part, precise)) for part in parts if part.has_pairs]
+        losses = [loss if coefficient == 1 else coefficient * loss for coefficient, loss in found]
         loss = sum(losses[1:], losses[0]) if losses else precise.sum() * 0
-        return loss.to(outputs.dtype).to(preds.device if isinstance(preds, Tensor) else outputs.device)
+        return loss.to(outputs.dtype).to(preds.device) if isinstance(preds, Tensor) else loss.to(outputs.dtype)
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-NODES_PER_BANDWIDTH = {1: 16, 2: 6}
+NODES_PER_BANDWIDTH = {1: 16, 2: 8}
+MAX_CELLS = 2_000_000
+GRID_TOO_LARGE = (
+    f"`Kernel(grid=...)` allows two kernel columns and {MAX_CELLS:,} cells at most. "
+    "Use a wider bandwidth, a narrower grid or `Buckets`."
+)
 _RADIUS = 7  # bandwidths; the kernel is 2e-11 there
-_BLOCK = 512
+_BLOCK = 128
+_MOST_KEPT_NODES = 4096
 
 
 @dataclass(frozen=True)
@@ -19,17 +25,23 @@ class Grid:
     """The product of one sorted list of nodes per axis. Only nodes near a row are kept, so outliers cost two."""
 
     axes: tuple[Tensor, ...]
-    spacing: float
+    spacings: tuple[float, ...]
+    _kept_bands: dict[tuple[int, int], list[tuple[Tensor, slice]]] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def over(cls, positions: Sequence[Tensor], reaches: Sequence[float | None]) -> tuple[Grid, Tensor, Tensor]:
+    def over(
+        cls, positions: Sequence[Tensor], reaches: Sequence[float | None], spreads: Sequence[float]
+    ) -> tuple[Grid, Tensor, Tensor]:
         """The grid, each row's `(n, corners)` nodes, and its share in each. Positions are in bandwidths."""
-        density = NODES_PER_BANDWIDTH[len(positions)]
+        # A column that spans few bandwidths would get few nodes, so it gets them closer.
+        densities = [NODES_PER_BANDWIDTH[len(positions)] * (4 if s < 0.7 else 2 if s < 1.5 else 1) for s in spreads]
         axes: list[Tensor] = []
-        for position, reach in zip(positions, reaches, strict=True):
+        for position, reach, density in zip(positions, reaches, densities, strict=True):
             scaled = position * density
             below = scaled.floor()
             upper = scaled - below
+            if reach is not None and reach * density > MAX_CELLS:
+                raise ValueError(GRID_TOO_LARGE)
             axis, lower = _nodes(below.long(), None if reach is None else math.ceil(reach * density) + 1)
             pair, split = torch.stack([lower, lower + 1]), torch.stack([1 - upper, upper])
             if not axes:
@@ -38,7 +50,7 @@ class Grid:
                 nodes = (nodes[:, None] * len(axis) + pair).flatten(0, 1)
                 shares = (shares[:, None] * split).flatten(0, 1)
             axes.append(axis.double() / density)
-        return cls(tuple(axes), 1 / density), nodes.T, shares.T
+        return cls(tuple(axes), tuple(1 / density for density in densities)), nodes.T, shares.T
 
     @property
     def size(self) -> int:
@@ -46,21 +58,30 @@ class Grid:
 
     def smooth(self, sums: Tensor, dim: int, power: int = 1) -> Tensor:
         """Weigh sums at the nodes (axis `dim`) by the kernel, with K(0) = 1, raised to `power`."""
-        # Sharing rows among nodes adds spacing**2 / 6 to the kernel's variance, so take that off first.
-        variance = 1 / power - self.spacing**2 / 6
-        height = math.sqrt(1 / power / variance)
         dim %= sums.ndim
         table = sums.unflatten(dim, [len(axis) for axis in self.axes])
-        for offset, axis in enumerate(self.axes):
+        for offset, (axis, spacing) in enumerate(zip(self.axes, self.spacings, strict=True)):
+            bands = self._kept_bands.get((offset, power)) or _bands(axis, spacing, power)
+            if len(axis) <= _MOST_KEPT_NODES:
+                bands = self._kept_bands[offset, power] = list(bands)
             moved = table.movedim(dim + offset, 0)
             flat = moved.reshape(len(axis), -1)
-            blocks = []
-            for block in axis.split(_BLOCK):
-                start, stop = torch.searchsorted(axis, torch.stack([block[0] - _RADIUS, block[-1] + _RADIUS])).tolist()
-                exponent = (block[:, None] - axis[start:stop]).square_().mul_(-0.5 / variance).clamp_(min=-60)
-                blocks.append(exponent.exp_().mul_(height).to(flat.dtype) @ flat[start:stop])
+            blocks = [band.to(flat.dtype) @ flat[near] for band, near in bands]
             table = torch.cat(blocks).reshape(moved.shape).movedim(0, dim + offset)
         return table.reshape(sums.shape)
+
+
+def _bands(axis: Tensor, spacing: float, power: int) -> Iterator[tuple[Tensor, slice]]:
+    """The kernel matrix, a block of rows at a time, with the columns outside which it vanishes."""
+    # Sharing rows among nodes adds spacing**2 / 6 to the kernel's variance, so take that off first.
+    variance = 1 / power - spacing**2 / 6
+    height = math.sqrt(1 / power / variance)
+    blocks = axis.split(_BLOCK)
+    starts = torch.searchsorted(axis, axis[::_BLOCK] - _RADIUS).tolist()
+    stops = torch.searchsorted(axis, torch.stack([block[-1] for block in blocks]) + _RADIUS).tolist()
+    for block, start, stop in zip(blocks, starts, stops, strict=True):
+        exponent = (block[:, None] - axis[start:stop]).square_().mul_(-0.5 / variance).clamp_(min=-60)
+        yield exponent.exp_().mul_(height), slice(start, stop)
 
 
 def _nodes(below: Tensor, reach: int | None) -> tuple[Tensor, Tensor]:

@@ -10,9 +10,17 @@ from .contrast import Scope, pairs
 from .part import Part
 
 
+def _centred(numerator: Tensor, denominator: Tensor | None) -> Tensor:
+    """Shift every mean by the same amount, so that sums of squares keep their digits for values near 1e9."""
+    if denominator is None:
+        return numerator - numerator.detach().mean(-2, keepdim=True)
+    return numerator - denominator * divide(*(t.detach().sum(-2, keepdim=True) for t in (numerator, denominator)))
+
+
 def debiased_penalty(part: Part, numerator: Tensor, denominator: Tensor | None) -> Tensor:
     """The mean squared difference between groups, less an estimate of each difference's variance."""
     cells = part.cells
+    numerator = _centred(numerator, denominator)
     mass = cells.mass if denominator is None else cells.sums(denominator)
     overlap = part.attribute.indicators() if part.attribute.codes.shape[1] > 1 else None
     scatter, squares = cells.residual_products(numerator, denominator, overlap)
@@ -33,6 +41,7 @@ def debiased_penalty(part: Part, numerator: Tensor, denominator: Tensor | None) 
 
 def noisy_means(cells: Cells, numerator: Tensor, denominator: Tensor | None) -> tuple[Tensor, Tensor]:
     """Seeded draws, along a first axis, of the cells' means around a common value; and the cells' mass."""
+    numerator = _centred(numerator, denominator)
     mass = cells.mass if denominator is None else cells.sums(denominator)
     scatter, squares = cells.residual_products(numerator, denominator, None)
     spread = divide(squares, mass.square())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
@@ -59,6 +60,13 @@ class EqualizedOdds(PredictionParity):
 
     conditions_on_target: ClassVar[bool] = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.target_strata, Conditioning):
+            raise TypeError(
+                f"`target_strata` must be Kernel(), Buckets(...) or Discrete(); got {self.target_strata!r}."
+            )
+
     @property
     def target_conditioning(self) -> Conditioning | None:
         return self.target_strata if self.task == "regression" else None
@@ -72,6 +80,11 @@ class EqualOpportunity(PredictionParity):
 
     tasks: ClassVar[tuple[str, ...]] = CLASSIFICATION
     conditions_on_target: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.label is not None and not (isinstance(self.label, numbers.Integral) and self.label >= 0):
+            raise ValueError(f"`label` must be a class, numbered from 0; got {self.label!r}.")
 
     @property
     def labels(self) -> tuple[int, ...]:
@@ -174,7 +187,7 @@ class Sufficiency(Parity):
         return bound
 
     def statistic(self, preds: Tensor, target: Tensor) -> Statistic:
-        knots = preds.new_tensor(self.knots or (0.0, 1.0))
+        knots = torch.tensor(self.knots or (0.0, 1.0), dtype=preds.dtype).to(preds.device, non_blocking=True)
         passed = ((preds[..., None] - knots[:-1]) / knots.diff()).clamp(0, 1)
         ends = torch.ones_like(passed[..., :1])
         shares = -torch.cat([ends, passed, 0 * ends], -1).diff()

@@ -13,18 +13,19 @@ from ..groups import Attribute
 from ..inputs import MISSING, encode_labels
 from ..sample import ALL, Rows, Sample
 from .conditioning import MAX_STRATA, Levels, Positions, quantile_rows
-from .grid import NODES_PER_BANDWIDTH, Grid
+from .grid import GRID_TOO_LARGE, MAX_CELLS, NODES_PER_BANDWIDTH, Grid
 
 MAX_QUERIES = 2048
-_MAX_GRID_CELLS = 2_000_000
 _DENSE_CELLS = 16
 _CHUNK = 1 << 16
 
 
 def scatter_rows(values: Tensor, index: Tensor, weight: Tensor | None, size: int) -> Tensor:
     """Add `(..., n, K)` values into `(..., size, K)`. `index` and `weight` are `(n, slots)`."""
-    lead, (rows, width) = values.shape[:-2], values.shape[-2:]
     weight = None if weight is None else weight.to(values.dtype)
+    if values.shape == index.shape and index.shape[1] == 1:
+        return values.new_zeros(size, 1).scatter_add_(0, index, values if weight is None else values * weight)
+    lead, (rows, width) = values.shape[:-2], values.shape[-2:]
     columns = values.transpose(-1, -2).reshape(math.prod(lead) * width, rows)
     if size <= _DENSE_CELLS and len(columns) > 2:
         # A product with the indicator matrix beats scattering column by column.
@@ -73,7 +74,7 @@ class Placement:
     def add(self, values: Tensor, rows: Rows = ALL, power: int = 1) -> Tensor:
         """Sum `(..., rows, K)` values, by weights raised to `power`, into `(..., labels, strata, groups, K)`."""
         sums = scatter_rows(values, self.index[rows], self.slot_weights(rows, power), math.prod(self.shape))
-        return sums.unflatten(-2, self.shape)
+        return sums.reshape(*values.shape[:-2], *self.shape, values.shape[-1])
 
     def count(self) -> Tensor:
         """The number of rows in each cell, flat and in int64. Not for kernels, which share a row among cells."""
@@ -147,13 +148,12 @@ def place(
     strata = 1 if levels is None else levels.size
     grid = None
     if len(kernels) in NODES_PER_BANDWIDTH:
-        grid, nodes, shares = Grid.over([k.values for k in kernels], [k.reach for k in kernels])
-    if kernels and (grid is None or labels * strata * grid.size * groups > _MAX_GRID_CELLS):
+        grid, nodes, shares = Grid.over(
+            [k.values for k in kernels], [k.reach for k in kernels], [k.spread for k in kernels]
+        )
+    if kernels and (grid is None or labels * strata * grid.size * groups > MAX_CELLS):
         if any(kernel.reach is not None for kernel in kernels):
-            raise ValueError(
-                f"`Kernel(grid=...)` allows two kernel columns and {_MAX_GRID_CELLS:,} cells at most. "
-                "Use a wider bandwidth, a narrower grid or `Buckets`."
-            )
+            raise ValueError(GRID_TOO_LARGE)
         nowhere = torch.zeros_like(index[:, 0])
         level_codes, label_codes = (nowhere if axis is None else axis.codes for axis in (levels, label))
         points = torch.stack([kernel.values for kernel in kernels], 1)

@@ -44,6 +44,7 @@ class FairnessMetric(Metric):
     def update(self, preds: Any, target: Any, groups: Any, covariates: Any = None, sample_weight: Any = None) -> None:
         """Add a batch. A metric without `given` ignores `covariates`, so that it can share a collection."""
         batch = self._ledger.read(preds, target, groups, covariates, sample_weight, self.device)
+        # Past nn.Module's __setattr__, which would cost more than adding a small batch.
         vars(self).update(self._ledger.add(vars(self), batch))
 
     def compute(self) -> Tensor:

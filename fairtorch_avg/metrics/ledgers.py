@@ -77,7 +77,7 @@ class Ledger:
             if values is None:
                 raise ValueError(f"`{name}` is None, but this metric needs it. Pass one entry per row.")
             found = as_vector(values, name)
-            require_rows(name, len(found), rows)
+            require_rows(name, found.shape[0], rows)
             return found.detach().to(device)
 
         columns: Any = []
@@ -140,7 +140,9 @@ class SumLedger(Ledger):
     def __init__(self, measure: Measure, num_groups: NumGroups, num_classes: int | None) -> None:
         super().__init__(measure, num_groups, num_classes)
         self.reads_labels = measure.criterion.reads_labels(self.width)
-        self.states = {"faults": (torch.zeros(5, dtype=torch.int64), "sum")}
+        self.states = {name: (torch.zeros((), dtype=torch.int64), "sum") for name in ("stray_groups", "stray_labels")}
+        for name in ("preds_total", "target_total", "weight_roots", "negative_preds"):
+            self.states[name] = (torch.zeros((), dtype=torch.float64), "sum")
         for position, part in enumerate(self._empty_parts(torch.device("cpu"))):
             measure.prepare(part, self.roster)  # refuses a wrong `favorable_label` now
             sums = part.cells.accumulate(self._terms(part.notion, part.sample, torch.zeros(0, self.width).double()))
@@ -170,19 +172,19 @@ class SumLedger(Ledger):
         outputs, target, weight = batch.outputs, batch.target, batch.weight
         classes = max(self.width, 2)
         codes, stray_groups = self.roster.encode(batch.groups)
-        bad_target = bad_weight = negatives = torch.zeros_like(stray_groups)
+        # A sum stays NaN or infinite once it has met such a value.
+        checks = {"stray_groups": stray_groups, "preds_total": outputs.sum()}
         if target is not None and self.reads_labels:
-            target, bad_target = clamp_codes(target, classes)
+            target, checks["stray_labels"] = clamp_codes(target, classes)
         elif target is not None:
-            bad_target = _is_not_finite(target)
+            checks["target_total"] = target.sum(dtype=torch.float64)
         if weight is not None:
-            bad_weight = _is_not_finite(weight) | (weight < 0).any()
+            checks["weight_roots"] = weight.sqrt().sum()
         if self.measure.refuses_negatives:
-            negatives = (outputs < 0).count_nonzero()
-        faults = torch.stack([stray_groups, _is_not_finite(outputs), bad_target, bad_weight, negatives])
-        changed = {"faults": state["faults"] + faults}
+            checks["negative_preds"] = outputs.clamp(max=0).sum()
+        changed = {name: state[name] + value for name, value in checks.items()}
 
-        sample = Sample(len(outputs), self.width, outputs.device, target, {}, {}, weight)
+        sample = Sample(outputs.shape[0], self.width, outputs.device, target, {}, {}, weight)
         position = 0
         for notion, attributes in zip(self.notions, self.attributes(codes), strict=True):
             label = Levels(sample.require_target(), classes) if notion.conditions_on_target else None
@@ -199,9 +201,9 @@ class SumLedger(Ledger):
         return changed
 
     def finish(self, state: State) -> Tensor:
-        self._report(*state["faults"].tolist())
+        self._report_bad_values(state)
         comparisons = []
-        for position, empty in enumerate(self._empty_parts(state["faults"].device)):
+        for position, empty in enumerate(self._empty_parts(state["sums_0"].device)):
             weights, sums = state[f"weights_{position}"], state[f"sums_{position}"]
             cells = Cells(empty.cells.placement, census=weights + state[f"counts_{position}"].view_as(weights))
             part = self.measure.prepare(replace(empty, cells=cells), self.roster)
@@ -210,22 +212,18 @@ class SumLedger(Ledger):
             comparisons.append(part.notion.compare_sums(part, *sums.split(numerator.shape[-1], -1)))
         return self.measure.finish(comparisons)
 
-    def _report(self, groups: int, preds: int, target: int, weight: int, negatives: int) -> None:
-        if groups:
-            raise ValueError(self.roster.describe_strays(groups))
-        if target and self.reads_labels:
+    def _report_bad_values(self, state: State) -> None:
+        if state["stray_groups"]:
+            raise ValueError(self.roster.describe_strays(int(state["stray_groups"])))
+        if state["stray_labels"]:
             raise ValueError(
-                f"`target` must hold the labels 0 to {max(self.width, 2) - 1}, but {target} value(s) were missing "
-                "or something else. Encode the labels from 0, for example `target == 2`."
+                f"`target` must hold the labels 0 to {max(self.width, 2) - 1}, but {int(state['stray_labels'])} "
+                "value(s) were missing or something else. Encode the labels from 0, for example `target == 2`."
             )
-        if preds or target:
-            name = "preds" if preds else "target"
-            raise ValueError(f"`{name}` had NaN, missing or infinite values. Drop or fill those rows.")
-        if weight:
+        for name in ("preds", "target"):
+            if not state[f"{name}_total"].isfinite():
+                raise ValueError(f"`{name}` had NaN, missing or infinite values. Drop or fill those rows.")
+        if not state["weight_roots"].isfinite():
             raise ValueError("`sample_weight` had negative, NaN or infinite values. Use finite weights >= 0.")
-        if negatives:
+        if state["negative_preds"]:
             raise ValueError(NEGATIVE_PREDS)
-
-
-def _is_not_finite(values: Tensor) -> Tensor:
-    return values.sum(dtype=torch.float64).mul(0).isnan()

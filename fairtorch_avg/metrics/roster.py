@@ -57,14 +57,16 @@ class Roster:
         return cls(sizes)
 
     def columns(self, groups: object, rows: int) -> list[Tensor]:
-        columns = [as_vector(column, "groups") for column in as_columns(groups, "groups").values()]
+        is_vector = isinstance(groups, Tensor) and groups.ndim == 1
+        found = [groups] if is_vector else as_columns(groups, "groups").values()
+        columns = [as_vector(column, "groups") for column in found]
         if len(columns) != len(self.sizes):
             raise ValueError(
                 f"`groups` has {len(columns)} column(s) but `num_groups` declares {len(self.sizes)}. "
                 "Give `num_groups` one entry per column, and the criterion a `grouping`."
             )
         for column in columns:
-            require_rows("groups", len(column), rows)
+            require_rows("groups", column.shape[0], rows)
         return columns
 
     def encode(self, columns: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
