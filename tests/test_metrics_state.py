@@ -7,6 +7,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 from matplotlib.figure import Figure
@@ -151,6 +152,25 @@ def test_the_value_is_a_scalar_that_plots():
     assert metric(*ROWS).shape == ()
     _, axes = metric.plot(ax=Figure().subplots())
     assert axes.lines[0].get_ydata() == pytest.approx(float(metric.compute()))
+
+
+@pytest.mark.filterwarnings("ignore:.*(num_workers|GPU available|LeafSpec)")
+def test_lightning_logs_the_value_of_all_rows_under_true_half_precision():
+    class Logs(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.metrics = torch.nn.ModuleList(build() for build in ALL)
+
+        def validation_step(self, batch, index):
+            for position, metric in enumerate(self.metrics):
+                metric(*batch)
+                self.log(str(position), metric)
+
+    rows = [column.bfloat16() if column.is_floating_point() else column for column in ROWS]
+    trainer = L.Trainer(accelerator="cpu", precision="bf16-true", logger=False, enable_progress_bar=False)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*rows), batch_size=300)
+    (logged,) = trainer.validate(Logs(), loader, verbose=False)
+    assert list(logged.values()) == pytest.approx([float(build()(*rows)) for build in ALL], rel=1e-6)
 
 
 def measure_a_shard(rank, store):

@@ -74,7 +74,7 @@ class FairnessMetric(Metric):
         """Also the type of the placeholder that a process without rows sends to the others."""
         return torch.float64
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> nn.Module:  # type: ignore[override]
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> nn.Module:
         # Follow a move but never a cast. MPS has no float64, so there the states stay on the CPU.
         device = fn(torch.zeros(1, device=self.device)).device
         return super()._apply(lambda state: state.to("cpu" if device.type == "mps" else device), exclude_state)
