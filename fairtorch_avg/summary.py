@@ -21,6 +21,16 @@ def _table(rows: list[list[str]]) -> list[str]:
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
+def describe_certificate(certificate: dict[str, Any]) -> str:
+    name = "ratio" if certificate["goal"].startswith("min_ratio") else "gap"
+    basis = "exact binomial limits" if certificate["basis"] == "binomial" else "large-sample limits"
+    return (
+        f"Certified: {certificate['goal']} holds in the population with {100 * certificate['confidence']:g}% "
+        f"confidence, by {basis} on {certificate['rows']:,} fresh rows, where the {name} was "
+        f"{_number(certificate[name])} and the error {_number(certificate['error'])}."
+    )
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
     """Figures on the calibration rows. "Before" is the most accurate backbone. Print it, or read `record`."""
@@ -47,6 +57,7 @@ class Summary:
         return "\n".join(
             [
                 f"{record['criterion']}, {record['goal']}, on {record['rows']:,} calibration rows",
+                *([describe_certificate(record["certificate"])] if "certificate" in record else []),
                 *_table(overall),
                 f"The best constant's error is {_number(record['constant_error'])}.",
                 "",

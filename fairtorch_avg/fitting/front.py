@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ..solvers.choice import choose_route
 from ..solvers.points import Points
 from ..solvers.problem import Problem
 from ..solvers.route import Route
+from .certification import certify
 from .details import facts_of, with_details
 from .extra_metrics import Metrics, metric_columns
 from .recipe import Data, Recipe
@@ -54,6 +56,7 @@ class ParetoFront:
         self.problem: Problem | None = problem
         self.route = route
         self.chosen: Chosen | None = None
+        self._earlier_signatures: list[list[float]] = []
 
     @classmethod
     def solve(cls, recipe: Recipe, problem: Problem) -> ParetoFront:
@@ -112,6 +115,11 @@ class ParetoFront:
     @cached_property
     def facts(self) -> dict[str, Any]:
         return facts_of(self.require_problem())
+
+    @property
+    def signatures(self) -> list[list[float]]:
+        """Those of every sample that has shaped these points or their order, the calibration rows first."""
+        return [*self._earlier_signatures, self.facts["signature"]]
 
     @cached_property
     def backbones(self) -> Points:
@@ -185,6 +193,7 @@ class ParetoFront:
             return found.having({name: points[name] for name in ("lambda", "converged")})
 
         front = ParetoFront(self.recipe, measured(self.points), problem, rows_name=rows_name)
+        front._earlier_signatures = self.signatures
         front.chosen = self.chosen and Chosen(self.chosen.goal, measured(self.chosen.point))
         return front
 
@@ -218,6 +227,43 @@ class ParetoFront:
             raise ValueError(f"`select` needs a goal: one of {', '.join(GOALS)}.")
         return FairAveragingHead.from_state(self.state_for(goal))
 
+    def certify(
+        self,
+        preds: Any,
+        target: Any,
+        groups: Any,
+        *,
+        max_gap: float | None = None,
+        min_ratio: float | None = None,
+        confidence: float = 0.95,
+        covariates: Any = None,
+        sample_weight: Any = None,
+        correctors: Any = None,
+        allow_trivial: bool = False,
+    ) -> FairAveragingHead:
+        """The most accurate head whose goal holds in the population, with the given confidence.
+
+        The rows must be independent draws that neither the backbones nor this front have seen. The chance that a
+        head is returned and breaks its goal is at most `1 - confidence`, for one call on these rows.
+
+        Raises:
+            GoalNotReachable: If these rows cannot show the goal for any head. It says about how many would.
+            ValueError: For the calibration rows, and for a criterion that has no valid confidence limits.
+        """
+        goal = Goal.read({"max_gap": max_gap, "min_ratio": min_ratio}, allow_trivial)
+        if goal is None:
+            raise ValueError("`certify` needs a goal: `max_gap` or `min_ratio`.")
+        columns = {"target": target, "groups": groups, "covariates": covariates, "sample_weight": sample_weight}
+        problem = self.recipe.on_fresh(Data.read(self.recipe.layout, preds, correctors, **columns))
+        return FairAveragingHead.from_state(self.certified_state(problem, goal, confidence))
+
+    def certified_state(self, problem: Problem, goal: Goal, confidence: float) -> HeadState:
+        """As `state_for`, at the point that the fresh rows of `problem` certify."""
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(problem.sample.device.type, enabled=False):
+            point, certificate = certify(self, problem, goal, confidence)
+            state = self.state_for(goal, point)
+        return replace(state, record=state.record | {"certificate": certificate})
+
     def state_for(self, goal: Goal, point: Points | None = None) -> HeadState:
         """What a head needs to stand at the goal's point, or at the given one, which becomes the chosen point."""
         with torch.inference_mode(False), torch.no_grad():
@@ -242,6 +288,7 @@ class ParetoFront:
             "recipe": self.recipe.to_dict(),
             "rows_name": self.rows_name,
             "facts": self.facts,
+            "earlier_signatures": self._earlier_signatures,
             **{name: plain(getattr(self, name)) for name in ("points", "backbones", "detailed")},
             "chosen": self.chosen and {"goal": vars(self.chosen.goal), "point": plain(self.chosen.point)},
         }
@@ -261,6 +308,7 @@ class ParetoFront:
             restored(state[name]) for name in ("points", "backbones", "detailed")
         )
         self.problem = self.route = None
+        self._earlier_signatures = state["earlier_signatures"]
         self.chosen = state["chosen"] and Chosen(Goal(**state["chosen"]["goal"]), restored(state["chosen"]["point"]))
 
     def to_dict(self) -> dict[str, Any]:
