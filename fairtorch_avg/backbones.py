@@ -6,7 +6,8 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from threading import get_ident
+from threading import Lock, get_ident
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from .inputs import as_tensor, list_labels
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+# Estimator attributes that differ between machines or calls and never change a prediction.
+_NOT_LEARNED = frozenset({"_sklearn_version", "_stop_words_id", "n_jobs", "verbose", "_tree"})
+
+# How many running calls hold each module in eval mode or parameter without gradients, by id. The last one out
+# restores it; otherwise one thread would switch dropout back on in the middle of another's call.
+_holds: dict[int, int] = {}
+_lock = Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +52,11 @@ class Backbone:
     def is_estimator(self) -> bool:
         return not callable(self.model)
 
+    @property
+    def owner(self) -> Any:
+        """What holds the learned values: the model, or the object whose method it is."""
+        return self.model.__self__ if isinstance(self.model, MethodType) else self.model
+
     def returns_logits(self, default: bool) -> bool:
         return (default and not self.is_estimator) if self.from_logits is None else self.from_logits
 
@@ -60,21 +75,23 @@ class Backbone:
 
     def __call__(self, inputs: Any, probabilities: bool = True) -> Tensor:
         """The model's raw output. `probabilities` chooses an estimator's `predict_proba` over its `predict`."""
-        if callable(self.inputs):
-            inputs = self.inputs(inputs)
-        elif self.inputs is not None:
-            inputs = inputs[self.inputs]
-        if self.is_estimator:
-            rows = inputs.detach().cpu().numpy() if isinstance(inputs, Tensor) else inputs
-            return as_tensor(self.model.predict_proba(rows) if probabilities else self.model.predict(rows), "preds")
-        if isinstance(self.model, nn.Module):
-            inputs = _cast_for(self.model, inputs)
-        if isinstance(inputs, Mapping):
-            output = self.model(**inputs)
+        model = self.model
+        if self.inputs is not None:
+            inputs = self.inputs(inputs) if callable(self.inputs) else _part(inputs, self.inputs)
+        if isinstance(model, nn.Module):
+            inputs = _cast_for(model, inputs)
+        elif self.is_estimator:
+            if isinstance(inputs, Tensor):  # NumPy has no bfloat16
+                inputs = (inputs.float() if inputs.dtype == torch.bfloat16 else inputs).numpy(force=True)
+            return as_tensor(model.predict_proba(inputs) if probabilities else model.predict(inputs), "preds")
+        if isinstance(inputs, Tensor):
+            output = model(inputs)
+        elif isinstance(inputs, Mapping):
+            output = model(**inputs)
         elif isinstance(inputs, tuple) or (isinstance(inputs, list) and inputs and isinstance(inputs[0], Tensor)):
-            output = self.model(*inputs)  # a DataLoader turns tuples into lists
+            output = model(*inputs)  # a DataLoader turns tuples into lists
         else:
-            output = self.model(inputs)
+            output = model(inputs)
         if isinstance(output, Tensor):
             return output
         output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
@@ -86,12 +103,27 @@ class Backbone:
         return as_tensor(output, "a backbone's output")
 
 
+def _part(inputs: Any, key: str | int) -> Any:
+    if isinstance(inputs, Tensor | np.ndarray):  # indexing would take a row
+        raise TypeError(
+            f"A Backbone has `inputs={key!r}`, but the head was given a single array. Pass the inputs as a dict or "
+            "tuple, or select columns with a function such as `inputs=lambda x: x[:, :3]`."
+        )
+    try:
+        return inputs[key]
+    except (LookupError, TypeError) as error:
+        raise ValueError(
+            f"A Backbone has `inputs={key!r}`, but the {type(inputs).__name__} given to the head has no such entry. "
+            "Add it, or change `inputs`."
+        ) from error
+
+
 def _submodules(roots: Iterable[Any]) -> list[nn.Module]:
     # Several times faster than `Module.modules()`, which matters when one row is served.
     modules = [root for root in roots if isinstance(root, nn.Module)]
     for module in modules:
-        if module._modules:
-            modules.extend(child for child in module._modules.values() if child is not None)
+        if children := module._modules:
+            modules += [child for child in children.values() if child is not None]
     return modules
 
 
@@ -132,38 +164,74 @@ def _cast_for(model: nn.Module, inputs: Any) -> Any:
 def frozen(models: Iterable[Any], inputs: Any) -> Iterator[None]:
     """Eval mode, no autocast and no gradients for the models. Inputs that require gradients still get them."""
     modules = _submodules(models)
-    training = [module for module in modules if module.training]
-    tensors = _leaves(inputs)
-    differentiate = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    thawed = [p for m in modules for p in m.parameters(recurse=False) if p.requires_grad] if differentiate else []
+    differentiate = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _leaves(inputs))
+    parameters = [p for module in modules for p in module.parameters(recurse=False)] if differentiate else []
+    casting = [device for device in _AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
+    # A graph keeps the mode that it was traced in, and has no lock. Asked once, as a graph may break in between.
+    counted = not torch.compiler.is_compiling()
+    held = _hold(modules, parameters, counted)
     try:
-        _set_thawed(training, thawed, False)
         with torch.set_grad_enabled(differentiate):
-            if tensors and torch.is_autocast_enabled(device := tensors[0].device.type):
-                with torch.autocast(device, enabled=False):
+            if casting:
+                with ExitStack() as contexts:
+                    for device in casting:
+                        contexts.enter_context(torch.autocast(device, enabled=False))
                     yield
             else:
                 yield
     finally:
-        _set_thawed(training, thawed, True)
+        if held:
+            _release(held, counted)
 
 
-def _set_thawed(modules: list[nn.Module], parameters: list[nn.Parameter], thawed: bool) -> None:
-    for module in modules:
-        object.__setattr__(module, "training", thawed)  # nn.Module.__setattr__ is slow
-    for parameter in parameters:
-        parameter.requires_grad_(thawed)
+def _hold(modules: list[nn.Module], parameters: list[nn.Parameter], counted: bool) -> list[Any]:
+    """Switch off training and gradients, and return what `_release` must switch on again."""
+    held: list[Any]
+    if not counted:
+        held = [m for m in modules if m.training] + [p for p in parameters if p.requires_grad]
+        for item in held:
+            _set_thawed(item, False)
+        return held
+    with _lock:
+        held = [m for m in modules if m.training or (_holds and id(m) in _holds)]
+        held += [p for p in parameters if p.requires_grad or id(p) in _holds]
+        for item in held:
+            _holds[id(item)] = _holds.get(id(item), 0) + 1
+            _set_thawed(item, False)
+    return held
+
+
+def _release(held: list[Any], counted: bool) -> None:
+    if not counted:
+        for item in held:
+            _set_thawed(item, True)
+        return
+    with _lock:
+        for item in held:
+            if others := _holds.pop(id(item)) - 1:
+                _holds[id(item)] = others
+            else:
+                _set_thawed(item, True)
+
+
+def _set_thawed(item: Any, thawed: bool) -> None:
+    if "training" in item.__dict__ and not torch.compiler.is_compiling():
+        item.__dict__["training"] = thawed  # nn.Module.__setattr__ is slow
+    elif isinstance(item, nn.Module):
+        item.training = thawed  # scripted and compiled modules keep their mode elsewhere
+    else:
+        item.requires_grad_(thawed)
 
 
 @contextmanager
 def recording(layers: Mapping[int, nn.Module]) -> Iterator[dict[int, Tensor]]:
     """Collect each layer's output, under its key, while models run in this thread."""
     outputs: dict[int, Tensor] = {}
-    thread = None if torch.compiler.is_compiling() else get_ident()
+    thread = get_ident()
 
     def recorder(key: int) -> Callable[..., None]:
         def record(module: nn.Module, arguments: Any, output: Any) -> None:
-            if thread is None or thread == get_ident():
+            if thread == get_ident():
                 # The copy survives an in-place activation that follows the layer.
                 outputs[key] = _leaves(output)[0].clone()
 
@@ -171,7 +239,8 @@ def recording(layers: Mapping[int, nn.Module]) -> Iterator[dict[int, Tensor]]:
 
     with ExitStack() as hooks:
         for key, layer in layers.items():
-            hooks.enter_context(layer.register_forward_hook(recorder(key)))
+            with _lock:  # torch numbers its hooks without a lock
+                hooks.enter_context(layer.register_forward_hook(recorder(key)))
         yield outputs
 
 
@@ -190,7 +259,7 @@ def layer_output(model: Any, layer: str, inputs: Any) -> Tensor:
 
 def fingerprint(model: Any) -> str | None:
     """A digest of what a model has learned, or `None` for a plain function, whose contents cannot be seen."""
-    model = model.model if isinstance(model, Backbone) else model
+    model = (model if isinstance(model, Backbone) else Backbone(model)).owner
     if isinstance(model, nn.Module):
         return digest(list(model.state_dict().values()))
     return None if callable(model) else digest(model)
@@ -218,7 +287,7 @@ def _contents(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
     elif isinstance(value, str | int | float):
         yield repr(value).encode()
     elif isinstance(value, Mapping):
-        yield from _contents([value[key] for key in sorted(value, key=str) if key != "_sklearn_version"], seen)
+        yield from _contents([value[key] for key in sorted(value, key=str) if key not in _NOT_LEARNED], seen)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _contents(item, seen)

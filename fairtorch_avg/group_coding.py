@@ -102,6 +102,11 @@ def _match(column: Any, labels: Sequence[Label]) -> tuple[Tensor, Tensor]:
     if isinstance(column, Tensor) and all(isinstance(label, int) for label in labels):
         numbers = column if column.is_floating_point() else column.long()
         return numbers[:, None] == torch.tensor(labels, device=column.device), numbers != numbers
+    if isinstance(column, Tensor) and torch.compiler.is_compiling():
+        raise ValueError(
+            f"A compiled or exported head takes `groups` as integers, but this one was fitted on {list_labels(labels)}. "
+            "Fit it on integer codes."
+        )
     codes, found = encode_labels(column, "groups", allow_missing=True)
     table = torch.tensor([[label == known for known in labels] for label in (*found, None)], device=codes.device)
     return table[codes], codes == MISSING

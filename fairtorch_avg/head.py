@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from .head_state import HeadState, Layout
-from .inputs import Task, require_rows
-from .members import Features, MemberInputs, finish_scores, project_to_simplex
+from .inputs import Task, require_aligned, require_rows
+from .members import MemberInputs, finish_scores, project_to_simplex
 from .models import Models
 from .options import HeadOptions, Output
 from .predictions import raw_outputs, read_corrector, read_preds, require_usable
+from .scorer import Scorer
 from .summary import Summary
 
 ModelList = Sequence[Any] | Mapping[str, Any] | nn.ModuleList | nn.ModuleDict
@@ -103,7 +104,8 @@ class FairAveragingHead(nn.Module):
         self.verify = True
         self.register_parameter("free_weights", None)
         self._state: HeadState | None = None
-        self._coefficients = torch.zeros(0, dtype=torch.float64)
+        self._scorer: Scorer | None = None
+        self._device = torch.device("cpu")
         self._basis: Tensor | None = None
 
     @classmethod
@@ -153,9 +155,8 @@ class FairAveragingHead(nn.Module):
 
     def adopt(self, state: HeadState) -> None:
         """Take on a fit, all at once."""
-        coefficients = torch.tensor([state.weights], dtype=torch.float64) @ state.layout.members.loading
+        self._scorer = Scorer(state.layout.members, state.weights, self._device)
         self._state, self.options = state, state.layout.options
-        self._coefficients = coefficients.to(self._coefficients.device)
         self.free_weights = self._basis = None
 
     @property
@@ -186,7 +187,16 @@ class FairAveragingHead(nn.Module):
         state = self.state
         self.adopt(state)
         size = len(state.weights) if basis is None else basis.shape[1]
-        self._basis, self.free_weights = basis, nn.Parameter(self._coefficients.new_zeros(size))
+        self._basis, self.free_weights = (
+            basis,
+            nn.Parameter(torch.zeros(size, dtype=torch.float64, device=self._device)),
+        )
+        self._scorer = None
+        return self
+
+    def freeze(self) -> Self:
+        """Fix the weights where they are."""
+        self.adopt(self.state)
         return self
 
     def summary(self) -> Summary:
@@ -208,6 +218,8 @@ class FairAveragingHead(nn.Module):
 
     def member_inputs(self, inputs: Any, groups: Any = None, *, correctors: Any = None) -> MemberInputs:
         layout = self._fitted().layout
+        if layout.coding is not None or correctors is not None:
+            require_aligned(inputs=inputs, groups=groups if layout.coding else None, correctors=correctors)
         if self.models is None:
             return read_member_inputs(layout, inputs, correctors, groups)
         if correctors is not None:
@@ -216,53 +228,49 @@ class FairAveragingHead(nn.Module):
         joined = torch.cat([column.to(preds.device) for column in columns], 1) if columns else None
         return check_member_inputs(layout, preds, joined, groups)
 
-    def _features(self, inputs: Any, groups: Any, correctors: Any) -> tuple[Features, torch.dtype]:
-        values = self.member_inputs(inputs, groups, correctors=correctors)
-        return self._fitted().layout.members.features(values), values.preds.dtype
-
-    def _scores(self, features: Features) -> Tensor:
-        coefficients = self._coefficients
-        if self.free_weights is not None:
-            coefficients = self.weights[None] @ self._fitted().layout.members.loading.to(self.free_weights.device)
-        return features.scores(coefficients.to(features.vector.device))[0]
+    def _scores(self, values: MemberInputs) -> Tensor:
+        if self._scorer is not None:
+            return self._scorer(values)
+        members, device = self._fitted().layout.members, values.preds.device
+        return members.features(values).scores(self.weights.to(device)[None] @ members.loading.to(device))[0]
 
     def _returned(self, values: Tensor, dtype: torch.dtype, inputs: Any) -> Tensor:
-        values = (values[..., 0] if values.shape[-1] == 1 else values).to(dtype)
+        values = (values.squeeze(-1) if values.shape[-1] == 1 else values).to(dtype)
         return values.to(inputs.device) if isinstance(inputs, Tensor) and inputs.is_mps else values
 
     def score(self, inputs: Any, groups: Any = None, *, correctors: Any = None) -> Tensor:
         """The linear combination of the members, before any clipping or cut-off."""
-        features, dtype = self._features(inputs, groups, correctors)
-        return self._returned(self._scores(features), dtype, inputs)
+        values = self.member_inputs(inputs, groups, correctors=correctors)
+        return self._returned(self._scores(values), values.preds.dtype, inputs)
 
     def contributions(self, inputs: Any, groups: Any = None, *, correctors: Any = None) -> Tensor:
         """Each member's part of the score: `(n, members)`, or `(n, members, classes)`."""
-        features, dtype = self._features(inputs, groups, correctors)
-        values = features.scores(self._fitted().layout.members.loading.to(features.vector.device))
-        return self._returned(values.transpose(0, 1) * self.weights.to(values.device)[:, None], dtype, inputs)
+        values = self.member_inputs(inputs, groups, correctors=correctors)
+        members, device = self._fitted().layout.members, values.preds.device
+        alone = members.features(values).scores(members.loading.to(device)).transpose(0, 1)
+        return self._returned(alone * self.weights.to(device)[:, None], values.preds.dtype, inputs)
 
     def forward(self, inputs: Any, groups: Any = None, *, correctors: Any = None) -> Tensor:
         """Decisions (int64), probabilities or scores. `groups` is read only by a group-aware head.
 
         Unusable rows raise. In a compiled or exported graph they give NaN, or the decision -1.
         """
-        features, dtype = self._features(inputs, groups, correctors)
-        scores = self._scores(features)
+        values = self.member_inputs(inputs, groups, correctors=correctors)
+        scores, decides = self._scores(values), self.options.output == "decision"
         outputs = finish_scores(scores, self.options.output, self.cutoff)
-        if self.options.output == "decision":
-            dtype = torch.int64
-            outputs = outputs.long() if scores.shape[-1] == 1 else outputs.long().argmax(-1, keepdim=True)
+        if decides and scores.shape[-1] > 1:
+            outputs = outputs.long().argmax(-1, keepdim=True)
         if torch.compiler.is_compiling():
             unusable = scores.isnan().any(-1, keepdim=True)
-            outputs = torch.where(unusable, -1 if self.options.output == "decision" else math.nan, outputs)
-        return self._returned(outputs, dtype, inputs)
+            outputs = torch.where(unusable, -1, outputs.long()) if decides else torch.where(unusable, math.nan, outputs)
+        return self._returned(outputs, torch.int64 if decides else values.preds.dtype, inputs)
 
     def get_extra_state(self) -> dict[str, Any] | None:
         return None if self._state is None else self.state.to_dict()
 
     def set_extra_state(self, state: dict[str, Any] | None) -> None:
         if state is None:
-            self._state = self.free_weights = None
+            self._state = self._scorer = self.free_weights = None
             return
         restored = HeadState.from_dict(state)
         if restored.layout.options != self.options:
@@ -276,7 +284,7 @@ class FairAveragingHead(nn.Module):
         if parameter is not None:
             # An optimizer may hold the parameter, so it stays, as a step of zero from the loaded weights.
             parameter.data.zero_()
-            self.free_weights, self._basis = parameter, basis
+            self.free_weights, self._basis, self._scorer = parameter, basis, None
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         # The extra state holds the weights themselves, whether or not either head is trainable.
@@ -288,17 +296,20 @@ class FairAveragingHead(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Follow moves and ignore casts: weights such as (37.3, -36.1, -0.2) do not survive half precision.
         # A tensor on another device tells `.cpu()` from a cast; it has no data to copy, so a move raises.
+        device = fn(torch.empty(0)).device
         try:
             if fn(torch.empty(0, device="meta")).is_meta:
                 return self
         except NotImplementedError:
             pass
-        device = fn(torch.empty(0)).device
+        except RuntimeError:  # `share_memory`, which is no move either
+            return super()._apply(fn, recurse)
         if self.models is not None:
             self.models.move(device)
-        own = torch.device("cpu") if device.type == "mps" else device
-        self._coefficients = self._coefficients.to(own)
-        return super()._apply(lambda tensor: tensor.to(own), recurse)
+        self._device = torch.device("cpu") if device.type == "mps" else device
+        if self._scorer is not None:
+            self.adopt(self._fitted())
+        return super()._apply(lambda tensor: tensor.to(self._device), recurse)
 
     def extra_repr(self) -> str:
         fitted = f"{len(self.members)} members" if self.is_fitted else "not fitted"

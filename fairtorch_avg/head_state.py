@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import os
@@ -77,13 +78,7 @@ class HeadState:
 
     @classmethod
     def from_dict(cls, data: Any) -> HeadState:
-        if not isinstance(data, dict) or data.get("format") != FORMAT:
-            raise ValueError("This is not a fairtorch_avg head. Pass what `head.save` wrote.")
-        if data.get("version") != FORMAT_VERSION:
-            raise ValueError(
-                f"The head has format version {data.get('version')!r}, but this release reads version "
-                f"{FORMAT_VERSION}. Upgrade fairtorch_avg."
-            )
+        _require_format(data)
         try:
             layout = Layout.from_dict(data["layout"])
             return cls(layout, tuple(data["weights"]), data["cutoff"], _with_nans(data["record"]))
@@ -91,14 +86,41 @@ class HeadState:
             raise ValueError(f"The saved head is damaged ({error!r}). Save it again.") from error
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        write_whole(path, json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n")
+        data = self.to_dict()
+        write_whole(path, json.dumps(data | {"checksum": _checksum(data)}, indent=1, allow_nan=False) + "\n")
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> HeadState:
         try:
-            return cls.from_dict(json.loads(Path(path).read_bytes()))
+            data = json.loads(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot load a head from {os.fspath(path)!r}: it is damaged or not JSON ({error}). "
+                "Pass a file that `head.save` wrote."
+            ) from error
+        try:
+            _require_format(data)
+            if data.pop("checksum", None) != _checksum(data):
+                raise ValueError("It was damaged or edited after it was saved. Restore it, or save the head again.")
+            return cls.from_dict(data)
         except ValueError as error:
             raise ValueError(f"Cannot load a head from {os.fspath(path)!r}: {error}") from error
+
+
+def _require_format(data: Any) -> None:
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise ValueError("This is not a fairtorch_avg head. Pass what `head.save` wrote.")
+    if data.get("version") != FORMAT_VERSION:
+        raise ValueError(
+            f"The head has format version {data.get('version')!r}, but this release reads version "
+            f"{FORMAT_VERSION}. Upgrade fairtorch_avg."
+        )
+
+
+def _checksum(data: dict[str, Any]) -> str:
+    """Of the values, so that it survives a JSON formatter, even one that writes 1.0 as 1."""
+    values = json.loads(json.dumps(data), parse_int=float)
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def write_whole(path: str | os.PathLike[str], text: str) -> None:

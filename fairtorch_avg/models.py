@@ -39,7 +39,7 @@ class Models:
                     f"Backbone {name!r} has from_logits=True, but a regression has no logits. Leave it out."
                 )
         self.logits = tuple(backbone.returns_logits(options.from_logits) for backbone in self.backbones.values())
-        self.all = [wrapper.model for wrapper in (*self.backbones.values(), *self.correctors.values())]
+        self.all = [wrapper.owner for wrapper in (*self.backbones.values(), *self.correctors.values())]
         sources = {index: getattr(c.model, "source", None) for index, c in enumerate(self.correctors.values())}
         self.layers = {index: self._layer(*source) for index, source in sources.items() if isinstance(source, tuple)}
 
@@ -54,10 +54,25 @@ class Models:
 
     def run(self, inputs: Any) -> tuple[list[Tensor], list[Tensor]]:
         """Each backbone's raw output and each corrector's probabilities. Every model runs once."""
+        if torch.compiler.is_dynamo_compiling() and (self.layers or self._has_estimator):
+            # `torch.compile` can trace neither new hooks nor scikit-learn.
+            return torch.compiler.disable(self._run)(inputs)
+        return self._run(inputs)
+
+    @property
+    def _has_estimator(self) -> bool:
+        return any(model.is_estimator for model in (*self.backbones.values(), *self.correctors.values()))
+
+    def _run(self, inputs: Any) -> tuple[list[Tensor], list[Tensor]]:
         with frozen(self.all, inputs):
             if self.layers:
                 with recording(self.layers) as features:
                     outputs = self._run_backbones(inputs)
+                if len(features) < len(self.layers):
+                    raise RuntimeError(
+                        "A corrector reads a layer that was not seen to run, as when its backbone is compiled. "
+                        "Pass the uncompiled backbone."
+                    )
             else:
                 outputs, features = self._run_backbones(inputs), {}
             return outputs, [
@@ -74,7 +89,7 @@ class Models:
                 model.to(device)
 
     def fingerprints(self) -> tuple[str | None, ...]:
-        return tuple(map(fingerprint, self.all))
+        return tuple(map(fingerprint, (*self.backbones.values(), *self.correctors.values())))
 
     def match(self, layout: Layout, verify: bool) -> None:
         """Take on a saved head's names, and refuse models other than those it was fitted on."""

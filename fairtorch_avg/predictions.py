@@ -60,10 +60,12 @@ def read_preds(raw: Tensor | Sequence[Tensor], options: HeadOptions, logits: Seq
         if alike:
             return _read_alike(raw, options, logits[0])
         raw = raw.unbind(1)
-    if raw[0].ndim and alike and all(o.shape == raw[0].shape and o.device == raw[0].device for o in raw[1:]):
-        return _read_alike(torch.stack(list(raw), 1), options, logits[0])
+    shape, device = raw[0].shape, raw[0].device
+    if shape and alike and all(output.shape == shape and output.device == device for output in raw):
+        return _read_alike(torch.stack(tuple(raw), 1), options, logits[0])
     outputs = [torch.atleast_1d(output) for output in raw]  # `squeeze()` drops the row axis of a single row
-    if any(len(output) != len(outputs[0]) for output in outputs):
+    # `len` would fix the batch size of an exported graph.
+    if any(output.shape[0] != outputs[0].shape[0] for output in outputs):
         raise ValueError(
             f"The backbones' outputs have shapes {[tuple(o.shape) for o in raw]}. Each needs one row per input."
         )
@@ -110,7 +112,8 @@ def require_usable(values: Tensor, name: str, probabilities: bool) -> Tensor:
         return torch.where(usable, values, math.nan)
     if not values.numel():
         return values
-    low, high = (end.item() for end in values.detach().aminmax())
+    ends = (values.detach() if values.requires_grad else values).aminmax()
+    low, high = ends.min.item(), ends.max.item()
     if not math.isfinite(high - low):
         require_finite(name, values)
     if probabilities and (low < -slack or high > 1 + slack):
