@@ -1,8 +1,10 @@
 """Confidence limits for the gap and the ratio, from those of the groups' means.
 
-Two groups' margins add in quadrature (the method of variance estimates recovery). A limit on the fair side needs
-no correction for the number of pairs: if it is wrong, it is wrong for the one pair that is truly furthest apart.
-A limit on the unfair side takes the worst of all pairs, so it shares its risk among them.
+Two groups' margins add in quadrature (the method of variance estimates recovery). That fails for small counts, so
+there each group gets half of the risk and the margins add plainly, which is valid for any number of rows.
+
+The worst that a gap may be needs no correction for the number of pairs: if that limit is wrong, it is wrong for the
+one pair that is truly furthest apart. The best that it may be rests on any one pair, so the pairs share its risk.
 """
 
 from __future__ import annotations
@@ -21,6 +23,8 @@ from ..criteria.contrast import Bound
 from ..criteria.part import Part
 from ..solvers.points import Array, to_array
 from .estimates import Estimates
+
+FEW = 5  # a cell with fewer 0s or 1s than this has a small count
 
 
 def obstacle(notion: Notion, on_ratio: bool = False) -> str | None:
@@ -50,9 +54,7 @@ def _sides(first: Array, second: Array) -> tuple[Array, Array]:
 def _lowest_quotient(top: Array, fall: Array, bottom: Array, rise: Array) -> Array:
     """The largest `c` for which `top - c * bottom` is still at least its margin, `hypot(fall, c * rise)`."""
     surplus = (top**2 - fall**2).clip(0)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        root = surplus / (top * bottom + np.sqrt((bottom * fall) ** 2 + rise**2 * surplus))
-    return np.where(surplus > 0, root, 0)
+    return surplus / (top * bottom + np.sqrt((bottom * fall) ** 2 + rise**2 * surplus))
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,20 @@ class Comparison:
         defined = ~stranded.any((1, 2, 3)) & bool(self.part.scope.defined) & self._included.any()
         return np.where(defined, limits, math.nan)
 
-    def _margin(self, first: Array, second: Array) -> Array:
-        return np.add(*_sides(first, second)) if self.overlapping else np.hypot(*_sides(first, second))
+    def _margins(self, estimates: Estimates, risk: float) -> tuple[Array, Array, NDArray[np.bool_]]:
+        """Per ordered pair: how far the first mean may rise and the second fall, and whether those must be added."""
+        rise, fall = _sides(estimates.rise(risk), estimates.fall(risk))
+        few = estimates.size * np.minimum(estimates.share, 1 - estimates.share) < FEW - 1e-6
+        added = np.logical_or(*_sides(few, few)) | self.overlapping
+        if not (added & self._pairs).any():
+            return rise, fall, added
+        wide_rise, wide_fall = _sides(estimates.rise(risk / 2), estimates.fall(risk / 2))
+        return np.where(added, wide_rise, rise), np.where(added, wide_fall, fall), added
+
+    def _margin(self, risk: float) -> Array:
+        """How far each of the `_differences` may rise."""
+        rise, fall, added = self._margins(self.estimates, risk)
+        return np.where(added, rise + fall, np.hypot(rise, fall))
 
     def _widest(self, values: Array) -> Array:
         """`(heads, labels, strata, K)`: the largest value among pairs, and at least zero."""
@@ -117,7 +131,7 @@ class Comparison:
         return weights, mean, -ndtri(risk) * np.sqrt(variance)
 
     def highest_gap(self, risk: float) -> Array:
-        margins = self._margin(self.estimates.rise(risk), self.estimates.fall(risk))
+        margins = self._margin(risk)
         if margins.shape[2] == 1:
             return self._if_defined(self._widest(self._differences + margins).max((1, 2, 3)))
         # The measured gap is at least the measured mean difference of the pairs that are truly widest. That mean
@@ -130,7 +144,7 @@ class Comparison:
         """`risk` is that of each of the `pair_count` comparisons."""
         strata = self.estimates.share.shape[2]
         each = risk if strata == 1 else risk / (2 * strata + 1)
-        margins = self._margin(self.estimates.fall(each), self.estimates.rise(each))
+        margins = self._margin(each).swapaxes(3, 4)
         _, gap, drift = self._over_strata(self._widest(self._differences - margins), each)
         return self._if_defined((gap - drift).clip(0).max((1, 2)))
 
@@ -141,11 +155,11 @@ class Comparison:
             estimates = estimates.map(lambda values: values[..., favorable, None])
         elif favorable == 0:
             estimates = estimates.complement()
-        top, bottom = _sides(estimates.mean, estimates.mean)
-        fall, rise = _sides(estimates.fall(risk), estimates.rise(risk))
-        if self.overlapping:
-            top, bottom, fall, rise = top - fall, bottom + rise, 0 * fall, 0 * rise
-        quotients = np.where(top > fall, _lowest_quotient(top, fall, bottom, rise), 0)
+        bottom, top = _sides(estimates.mean, estimates.mean)
+        rise, fall, added = self._margins(estimates, risk)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            quotients = np.where(added, (top - fall) / (bottom + rise), _lowest_quotient(top, fall, bottom, rise))
+        quotients = np.where(top > fall, quotients, 0)
         negative = (self._present & (estimates.mean < 0)).any((1, 2, 3, 4), keepdims=True)[..., None]
         return np.where(negative | (obstacle(self.part.notion, True) is not None), math.nan, quotients)
 

@@ -112,6 +112,11 @@ class Trial:
             for name in ("gap", "ratio")
         }
 
+    def cell(self, figure: str, part: int, label: int, group: int, column: int) -> Estimates:
+        """One cell's `"rate"` or `"error"`, with a value per head."""
+        found, column = (self.rates[part], column) if figure == "rate" else (self.errors[part], 0)
+        return found.map(lambda values: values[:, label, 0, group, column])
+
     @property
     def counts_rows(self) -> bool:
         """Whether the limits rest on exact binomial ones, and so do not need many rows."""

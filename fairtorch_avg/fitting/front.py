@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..evidence.freshness import same_rows
 from ..head import FairAveragingHead
 from ..head_state import HeadState
 from ..options import GOALS, Goal
@@ -21,8 +22,9 @@ from ..solvers.route import Route
 from .certification import certify
 from .details import facts_of, with_details
 from .extra_metrics import Metrics, metric_columns
+from .interval_columns import OPTIMISTIC, interval_columns, with_small_groups
 from .recipe import Data, Recipe
-from .record import FairnessWarning, record_of
+from .record import FairnessWarning, fit_record, record_of
 from .selection import choose
 
 if TYPE_CHECKING:
@@ -129,7 +131,17 @@ class ParetoFront:
     @cached_property
     def detailed(self) -> Points:
         """The most accurate backbone and then the points, with each group's figures."""
-        return with_details(self.require_problem(), Points.join(self._baseline, self.points))
+        return self._with_details(self.points, decision_gap=True)
+
+    def _with_details(self, points: Points, decision_gap: bool) -> Points:
+        problem = self.require_problem()
+        detailed = with_details(problem, Points.join(self._baseline, points), decision_gap=decision_gap)
+        return with_small_groups(problem, detailed, self.facts["cells"])
+
+    @property
+    def is_in_sample(self) -> bool:
+        """Whether the figures come from the rows that the weights were fitted on, and so are optimistic."""
+        return same_rows(self.signatures[0], self.signatures[-1], self.recipe.layout.members)
 
     @property
     def _best_backbone(self) -> int:
@@ -139,11 +151,14 @@ class ParetoFront:
     def _baseline(self) -> Points:
         return self.backbones.take(self._best_backbone)
 
-    def to_frame(self, metrics: Metrics | None = None) -> pd.DataFrame:
+    def to_frame(self, metrics: Metrics | None = None, *, confidence: float | None = None) -> pd.DataFrame:
         """A row per point: `lambda`, `error`, `gap`, `ratio`, each group's rate and error, and the weights.
 
         `metrics`, a list or dict of torchmetrics objects or functions, adds a column each. They are given the
         groups as 0, 1, ... in sorted order.
+
+        `confidence` adds the ends of an interval for each figure, such as `gap_low` and `rate_high[a]`. Each holds
+        for one point by itself, on rows that the fit has not seen: call it on `front.evaluate(...)`.
         """
         import pandas as pd
 
@@ -152,6 +167,10 @@ class ParetoFront:
         if self.recipe.layout.options.positive_rate is not None:
             columns["cutoff"] = cutoff
         columns["converged"] = converged
+        if confidence is not None:
+            columns |= interval_columns(self.require_problem(), self.points, confidence)
+            if self.is_in_sample:
+                warnings.warn(OPTIMISTIC, FairnessWarning, stacklevel=2)
         if metrics is not None:
             extra = metric_columns(self.require_problem(), self.points, metrics)
             if taken := set(extra) & set(columns):
@@ -161,11 +180,16 @@ class ParetoFront:
             columns | {f"weight[{n}]": w for n, w in zip(self.members, self.points.weights.T, strict=True)}
         )
 
-    def plot(self, validation: ParetoFront | None = None, *, ax: Axes | None = None) -> Figure:
-        """Error against gap, with each backbone alone, the best constant and the chosen point."""
+    def plot(
+        self, validation: ParetoFront | None = None, *, confidence: float | None = 0.95, ax: Axes | None = None
+    ) -> Figure:
+        """Error against gap, with each backbone alone, the best constant and the chosen point.
+
+        A band shows the gap's interval at `confidence`, for each front that holds its rows.
+        """
         from .plots import plot_front
 
-        return plot_front(self, validation, ax)
+        return plot_front(self, validation, confidence, ax)
 
     def plot_weights(self, *, ax: Axes | None = None) -> Figure:
         """Each member's weight along the front."""
@@ -272,8 +296,9 @@ class ParetoFront:
                 index = np.argmax((self.points.weights == point.weights).all(1))
                 pair = self.detailed.take([0, 1 + index])
             else:
-                pair = with_details(self.problem, Points.join(self._baseline, point), decision_gap=False)
+                pair = self._with_details(point, decision_gap=False)
         record = record_of(self.recipe, self.facts, goal, pair, self.members[self._best_backbone])
+        record |= {"fit": fit_record(self.recipe, goal, self.points), "signatures": self.signatures}
         for message in record["warnings"]:
             warnings.warn(message, FairnessWarning, stacklevel=3)
         self.chosen = Chosen(goal, point)

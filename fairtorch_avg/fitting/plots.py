@@ -9,11 +9,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..criteria.config import describe
+from ..evidence.intervals import Trial, read_confidence
+from .record import thinned
 
 if TYPE_CHECKING:
     from .front import ParetoFront
 
 _NAMED_AT_MOST = 8
+_BAND_POINTS = 12
 _BLUE, _ORANGE, _GREY, _RED = "#0072b2", "#e69f00", "#555555", "#d55e00"
 
 
@@ -31,12 +34,26 @@ def _literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def plot_front(front: ParetoFront, validation: ParetoFront | None, ax: Axes | None) -> Figure:
+def _band(ax: Axes, front: ParetoFront, confidence: float, colour: str) -> None:
+    if front.problem is None or front.problem.inputs is None:
+        return
+    points = front.points.take(thinned(front.points, _BAND_POINTS))
+    limits = Trial.of(front.problem, points).limits if len(points) else None
+    if limits is not None:
+        order = np.argsort(points["error"])
+        low, high = limits.interval(False, confidence)
+        label = f"{100 * confidence:g}% interval" + (", optimistic: fitted on these rows" if front.is_in_sample else "")
+        ax.fill_betweenx(points["error"][order], low[order], high[order], color=colour, alpha=0.15, lw=0, label=label)
+
+
+def plot_front(front: ParetoFront, validation: ParetoFront | None, confidence: float | None, ax: Axes | None) -> Figure:
     figure, ax = _axes(ax)
     order = np.argsort(front.points["gap"], kind="stable")
     for shown, label, colour in ((front, front.rows_name, _BLUE), (validation, "validation", _ORANGE)):
         if shown is not None:
             ax.plot(shown.points["gap"][order], shown.points["error"][order], ".-", ms=4, color=colour, label=label)
+            if confidence is not None:
+                _band(ax, shown, read_confidence(confidence), colour)
     backbones = front.backbones
     ax.scatter(backbones["gap"], backbones["error"], marker="s", s=26, color=_GREY, label="backbones alone", zorder=3)
     if len(backbones) <= _NAMED_AT_MOST:

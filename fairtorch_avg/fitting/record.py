@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections import defaultdict
 from typing import Any
+
+import numpy as np
 
 from ..criteria.config import describe
 from ..options import Goal
@@ -12,6 +15,8 @@ from ..solvers.points import Points
 from .recipe import Recipe
 
 _OVERALL = ("error", "gap", "ratio", "decision_gap", "worst_stratum", "noise_floor")
+_KEPT_OPTIONS = ("loss", "min_group_size", "small_groups", "missing_groups", "favorable_label")
+_KEPT_POINTS = 20
 NOT_CONVERGED = "The solver did not converge, so a more accurate head may exist. The figures shown are real."
 
 
@@ -45,6 +50,9 @@ def record_of(recipe: Recipe, facts: dict[str, Any], goal: Goal, pair: Points, b
         }
         for cell in facts["cells"]
     ]
+    for group in groups:
+        if not group["in_goal"] and f"rate_low[{group['group']}]" in pair.columns:
+            group["interval"] = [float(pair[f"rate_{end}[{group['group']}]"][1]) for end in ("low", "high")]
     warnings = []
     gain, kept = (facts["constant_error"] - figures["error"] for figures in (before, after))
     if gain > 0 and kept < gain / 2:
@@ -79,6 +87,30 @@ def record_of(recipe: Recipe, facts: dict[str, Any], goal: Goal, pair: Points, b
         "notes": notes,
         "warnings": warnings,
     }
+
+
+def fit_record(recipe: Recipe, goal: Goal, points: Points) -> dict[str, Any]:
+    """What an audit needs to know of the fit: its goal, criterion, options and coverage, and a thinned front."""
+    plain = recipe.to_dict()
+    try:
+        json.dumps(plain["criterion"])
+    except TypeError:
+        plain["criterion"] = None  # a user's own notion may hold anything; the audit then asks for it
+    shown = points.take(thinned(points, _KEPT_POINTS))
+    return {
+        "goal": [goal.kind, goal.value],
+        "criterion": plain["criterion"],
+        "options": {name: plain["options"][name] for name in _KEPT_OPTIONS},
+        "coverage": plain["coverage"],
+        "front": {name: shown[name].tolist() for name in ("gap", "ratio", "error")},
+    }
+
+
+def thinned(points: Points, count: int) -> Any:
+    """The positions of at most `count` points that span the front, in order of their gap."""
+    defined = np.flatnonzero(~np.isnan(points["gap"]))
+    order = defined[np.argsort(points["gap"][defined], kind="stable")]
+    return order[np.linspace(0, len(order) - 1, min(count, len(order))).round().astype(int)]
 
 
 def helps_a_group(cells: list[dict[str, Any]], groups: list[dict[str, Any]]) -> bool:

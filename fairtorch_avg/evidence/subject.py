@@ -1,0 +1,168 @@
+"""What an audit looks at: a head's outputs and a baseline's on given rows, under the terms of the fit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..criteria import Criterion
+from ..criteria.config import from_config
+from ..fitting.recipe import Coverage, Data, Recipe, bind_criterion
+from ..head import FairAveragingHead, check_member_inputs
+from ..head_state import HeadState, json_safe
+from ..inputs import as_tensor, list_labels, read_target, require_aligned, require_number
+from ..members import MemberInputs
+from ..options import FitOptions
+from ..predictions import require_usable
+from ..sample import Sample, read_outputs
+from ..solvers.problem import Problem
+from .intervals import Trial
+
+
+def _take(inputs: Any, rows: slice, size: int) -> Any:
+    if isinstance(inputs, Mapping):
+        return {key: _take(value, rows, size) for key, value in inputs.items()}
+    if isinstance(inputs, tuple):
+        return tuple(_take(value, rows, size) for value in inputs)
+    if isinstance(inputs, str) or not len(getattr(inputs, "shape", [0] if isinstance(inputs, list) else [])):
+        return inputs
+    if (found := len(inputs) if isinstance(inputs, list) else inputs.shape[0]) != size:
+        raise ValueError(
+            f"`inputs` has {found} rows but `target` has {size}. Pass one entry per row; several inputs go in a tuple "
+            "or a mapping."
+        )
+    return getattr(inputs, "iloc", inputs)[rows]
+
+
+def read_rows(head: FairAveragingHead, inputs: Any, correctors: Any, batch_size: int, **columns: Any) -> Data:
+    """The members' predictions. A head that has models runs each once per row, a batch at a time."""
+    if head.models is None:
+        return Data.read(head.state.layout, inputs, correctors, **columns)
+    if correctors is not None:
+        raise ValueError("This head runs its own models, so it takes no `correctors` values. Leave them out.")
+    require_number("batch_size", batch_size, 1, math.inf, closed=True)
+    require_aligned(inputs=inputs, **columns)
+    if columns["target"] is None or not (size := len(columns["target"])):
+        raise ValueError("`target` has no rows. Pass the true outcomes of the rows to audit.")
+    preds, extras = [], []
+    for start in range(0, size, int(batch_size)):
+        values, found = head.predictions(_take(inputs, slice(start, start + int(batch_size)), size))
+        preds.append(values.cpu())
+        extras += [torch.cat([column.cpu() for column in found], 1)] if found else []
+    return Data(torch.cat(preds), correctors=torch.cat(extras) if extras else None, **columns)
+
+
+def fit_of(state: HeadState) -> dict[str, Any]:
+    """What the head remembers of its fit, with `None` where its record has NaN. Empty if it had none."""
+    return json_safe(state.record.get("fit", {}))
+
+
+def recipe_of(state: HeadState, criterion: Criterion | None, given: Mapping[str, Any]) -> Recipe:
+    """The fit's recipe, with the criterion and options that were given in place of its own."""
+    fit = fit_of(state)
+    if criterion is None and fit.get("criterion") is None:
+        raise ValueError("This head does not record what it was fitted for. Pass `criterion`.")
+    options = fit.get("options", {}) | {name: value for name, value in given.items() if value is not None}
+    stored = {"layout": state.layout.to_dict(), "options": options, "coverage": fit.get("coverage", [])}
+    recipe = Recipe.from_dict(stored | {"criterion": None})
+    criterion = from_config(fit["criterion"]) if criterion is None else criterion
+    return replace(recipe, criterion=bind_criterion(criterion, state.layout.options, recipe.options))
+
+
+def _leave_out_small(problem: Problem, options: FitOptions) -> None:
+    for part in problem.parts:
+        counts = part.row_counts()
+        if len(counts) > 2:
+            part.included.logical_and_(counts.sum(1, keepdim=True) > 0)  # a class that never occurs is no one's cell
+        if options.small_groups == "report":
+            part.included.logical_and_(counts >= max(options.min_group_size, 1))
+
+
+def problem_afresh(recipe: Recipe, sample: Sample, inputs: MemberInputs | None) -> Problem:
+    """A problem whose coverage is decided on these rows. A group of the fit that has none here is still listed."""
+
+    def known(labels: Any) -> Any:
+        matching: list[Coverage] = sorted(recipe.coverage, key=lambda c: -len(set(c.labels) & set(labels)))
+        same = len(matching) > 0 and 2 * len(set(matching[0].labels) & set(labels)) > len(labels)
+        return matching[0].labels if same else ()
+
+    attributes = [
+        [attribute.including(known(attribute.labels)) for attribute in sample.attributes(notion.grouping)]
+        for _, notion in recipe.criterion.terms
+    ]
+    if any(len(attribute.labels) < 2 for term in attributes for attribute in term):
+        raise ValueError("`groups` has fewer than two groups, so there is nothing to compare. Pass rows of more.")
+    parts = [
+        replace(part, favorable_label=recipe.options.favorable_label)
+        for part in recipe.criterion.parts(sample, attributes)
+    ]
+    problem = Problem(recipe.layout, recipe.options, recipe.criterion, sample, parts, inputs)
+    _leave_out_small(problem, recipe.options)
+    return problem
+
+
+def _given_outputs(baseline: Any, problem: Problem) -> Tensor:
+    head, size = problem.head, problem.sample.size
+    values = as_tensor(baseline, "baseline")
+    if values.shape[:1] != (size,):
+        raise ValueError(f"`baseline` must be a backbone's name, or {size} outputs; got shape {tuple(values.shape)}.")
+    try:
+        if head.output == "decision":
+            labels = read_target(values, head.task, max(head.width, 2)).to(problem.sample.device)
+            return replace(problem.sample, target=labels).outcomes()
+        outputs = require_usable(read_outputs(values, head.task), "preds", head.output == "probability")
+    except ValueError as error:
+        raise ValueError(f"`baseline` must hold what the head returns, a {head.output} per row.") from error
+    if outputs.shape[1] != head.width:
+        raise ValueError(f"`baseline` must have {head.width} values per row, as the head does; got {outputs.shape[1]}.")
+    return outputs.to(problem.sample.device, torch.float64)
+
+
+def _baseline(baseline: Any, state: HeadState, problem: Problem) -> tuple[str, Tensor]:
+    names = problem.members.backbones
+    if baseline is None:
+        baseline = state.record.get("baseline") or names[int(problem.backbones["error"].argmin())]
+    if not isinstance(baseline, str):
+        return "the given baseline", _given_outputs(baseline, problem)
+    if baseline not in names:
+        raise ValueError(f"`baseline` is {baseline!r}, but the backbones are {list_labels(names)}. Name one of them.")
+    weights = np.eye(len(names), len(problem.members.names))[None, names.index(baseline)]
+    # Where ties keep a backbone from holding the `positive_rate`, it decides at its usual threshold.
+    cutoff = problem.cutoffs(problem.scores(weights)).nan_to_num(problem.head.threshold)
+    return baseline, problem.outputs(weights, cutoff)[0][0]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`outputs` is `(2, n, width)`: the baseline's, then the head's."""
+
+    state: HeadState
+    recipe: Recipe
+    problem: Problem
+    baseline: str
+    outputs: Tensor
+
+    @classmethod
+    def of(cls, state: HeadState, recipe: Recipe, data: Data, baseline: Any, as_fitted: bool) -> Subject:
+        if as_fitted:
+            problem = recipe.on_fresh(data)
+        else:
+            inputs = check_member_inputs(recipe.layout, data.preds, data.correctors, data.groups)
+            problem = problem_afresh(recipe, recipe.sample(data), inputs)
+        name, before = _baseline(baseline, state, problem)
+        after = problem.outputs(np.array([state.weights]), np.array([state.cutoff]))[0][0]
+        return cls(state, recipe, problem, name, torch.stack([before, after]))
+
+    def trial(self, criterion: Criterion | None = None) -> Trial:
+        """The two under the audited criterion, or under another that reads no covariates."""
+        problem = self.problem
+        if criterion is not None:
+            recipe = replace(self.recipe, criterion=bind_criterion(criterion, problem.head, problem.options))
+            problem = problem_afresh(recipe, replace(problem.sample, covariates={}), problem.inputs)
+        return Trial(problem, 2, self.outputs.__getitem__)
