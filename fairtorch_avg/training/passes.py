@@ -1,0 +1,74 @@
+"""One pass over a loader."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from .batches import CORRECTORS, PREDS, Batch, Table
+from .rows import join_tables
+from .shards import Shard
+
+_CHUNK_ROWS = 1 << 16
+_CHUNK_VALUES = 1 << 21
+_CHUNK_BATCHES = 1024
+
+
+class Takes(Protocol):
+    def add(self, chunk: Table) -> None: ...
+
+
+Store = TypeVar("Store", bound=Takes)
+
+
+class Pass(Generic[Store]):
+    """Hands batches to a store in large chunks, so that a batch costs little and a GPU need not wait."""
+
+    def __init__(self, trainer: Trainer, loader: Any, store: Store) -> None:
+        self.shard, self.store, self.loader = Shard(trainer, loader), store, loader
+        self.batches = self.rows = 0
+        self.corrector_widths: list[int] = []
+        self._waiting: list[Table] = []
+        self._waiting_rows = 0
+
+    def add(self, batch: Batch, preds: Tensor, correctors: list[Tensor]) -> None:
+        table = batch.table(preds)
+        if correctors:
+            self.corrector_widths = [columns.shape[1] for columns in correctors]
+            table[CORRECTORS] = torch.cat([columns.to(preds.device) for columns in correctors], 1)
+        table = self.shard.without_padding(table, self.batches)
+        self.batches += 1
+        if rows := table[PREDS].shape[0]:
+            self._waiting.append(table)
+            self._waiting_rows += rows
+            most = min(_CHUNK_ROWS, _CHUNK_VALUES // (preds.shape[1] * preds.shape[2]))
+            if self._waiting_rows >= most or len(self._waiting) >= _CHUNK_BATCHES:
+                self._hand_over()
+
+    def _hand_over(self) -> None:
+        if self._waiting:
+            chunk = join_tables(self._waiting)
+            self.rows += self._waiting_rows
+            self._waiting, self._waiting_rows = [], 0
+            self.store.add(chunk)
+            self.shard.note(chunk)
+
+    def finish(self) -> None:
+        """Every process must call this. From here on `rows` counts those of all."""
+        self._hand_over()
+        self.shard.require_distinct()
+        counts, widths = zip(*self.shard.gather((self.rows, self.corrector_widths)), strict=True)
+        self.rows, self.corrector_widths = sum(counts), max(widths)
+        if not self.rows:
+            raise ValueError("The loader gave no rows. Check its length, `drop_last` and the Trainer's limits.")
+
+    def was_cut_short(self, reached_end: bool) -> bool:
+        """Whether some process left rows out. `reached_end` answers for a loader that has no length."""
+        try:
+            reached_end = self.batches >= len(self.loader)
+        except (TypeError, NotImplementedError):
+            pass
+        return self.shard.any(not reached_end or self.shard.dropped_items)
