@@ -87,6 +87,10 @@ class Sample:
         """The weighted mean over the last axis, which is rows."""
         return values.mean(-1) if self.weight is None else values @ self.weight / self.total
 
+    @property
+    def lowest_target(self) -> float:
+        return float(self.require_target().min())
+
     @cached_property
     def total(self) -> float:
         return self.size if self.weight is None else float(self.weight.sum())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..groups import Attribute
+from ..inputs import MISSING
 from ..sample import Sample
 from .cells import Cells
 from .conditioning import Levels
@@ -57,6 +58,12 @@ class Part:
         if self.sample.weight is not None:
             cells = Cells(replace(cells.placement, weight=(self.sample.weight > 0).double()))
         return cells.mass[:, 0, :, 0].round().to(torch.int64)
+
+    def grouped_share(self) -> float:
+        """The share of the rows, by weight, that have a group."""
+        if self.attribute.complete:
+            return 1.0
+        return float(self.sample.mean((self.attribute.codes != MISSING).any(1).double()))
 
     def cell_name(self, label: int, group: int) -> str:
         """Such as `sex=F` or `b, target=1`."""

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..criteria import Parity
 from ..criteria.part import Part
-from ..inputs import MISSING
 from ..members import finish_scores
 from ..solvers.moments import squared_errors
 from ..solvers.points import Array, Points, to_array
@@ -126,9 +125,8 @@ def facts_of(problem: Problem) -> dict[str, Any]:
     masses = [part.marginal_cells.mass[:, 0, :, 0].tolist() for part in problem.parts]
     included = [part.scope.included.tolist() for part in problem.parts]
     for part in problem.parts:
-        if not part.attribute.complete and problem.inputs is not None:
-            share = float(sample.mean((part.attribute.codes != MISSING).any(1).double()))
-            notes += [f"{part.name} covers the {share:.1%} of rows that have a group."] if share < 1 - 1e-12 else []
+        if (share := part.grouped_share()) < 1 - 1e-12:
+            notes.append(f"{part.name} covers the {share:.1%} of rows that have a group.")
         if part.is_conditional and (left_out := float(part.scope.left_out)) > 5e-4:
             notes.append(f"{part.name} leaves out {left_out:.1%} of rows, in strata with no two groups to compare.")
     means = problem.feature_means[[*range(len(problem.members.backbones)), -1], 0] + problem.members.origin
@@ -138,7 +136,7 @@ def facts_of(problem: Problem) -> dict[str, Any]:
         "constant_error": problem.constant_error,
         # Enough to recognise the calibration sample in any order, and too little to recover a row.
         "signature": means.tolist(),
-        "can_be_negative": signed and bool(sample.require_target().min() < 0),
+        "can_be_negative": signed and sample.lowest_target < 0,
         "notes": notes,
         "cells": [
             {

@@ -15,9 +15,11 @@ from ..criteria.config import from_config, to_config
 from ..criteria.contrast import MOST_ROWS
 from ..criteria.part import Part
 from ..group_coding import GroupCoding
+from ..groups import Attribute
 from ..head import check_member_inputs
 from ..head_state import Layout
 from ..inputs import Label, list_labels, plain_label, require_aligned
+from ..members import Members
 from ..options import FitOptions, Goal, HeadOptions
 from ..predictions import raw_outputs, read_corrector, read_preds
 from ..sample import Sample
@@ -142,14 +144,19 @@ class Recipe:
         return recipe, Problem(layout, self.options, self.criterion, sample, parts, inputs)
 
     def laid_out(self, sample: Sample) -> Layout:
-        members, coding = self.layout.members, None
+        members = self.layout.members
         if self.layout.options.task == "regression":
             target = sample.require_target().double()
             mean = float(sample.mean(target))
             members = members.around(mean, math.sqrt(sample.mean((target - mean).square_())))
+        return self.with_groups(members, sample, sample.attributes(self.criterion.terms[0][1].grouping))
+
+    def with_groups(self, members: Members, sample: Sample, attributes: Sequence[Attribute]) -> Layout:
+        """The layout of these members and, for a group-aware head, those of the first term's `attributes`."""
+        coding = None
         if self.layout.options.group_aware:
             grouping = self.criterion.terms[0][1].grouping
-            coding = GroupCoding.of(list(sample.groups), sample.attributes(grouping), grouping, sample.allow_missing)
+            coding = GroupCoding.of(list(sample.groups), attributes, grouping, sample.allow_missing)
             members = replace(members, groups=coding.names)
         if len(members.names) > MAX_MEMBERS:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,12 +40,18 @@ def join(pieces: list[Column]) -> Column:
     return joined
 
 
+def require_same_columns(tables: Sequence[Iterable[tuple[str, str]]]) -> None:
+    first = set(tables[0])
+    for table in tables:
+        if changed := first ^ set(table):
+            raise ValueError(
+                f"`{min(changed)[0]}` has other columns in some batches than in others. Pass the same ones."
+            )
+
+
 def join_tables(tables: list[Table]) -> Table:
     """As `join`, for every column."""
-    for table in tables:
-        if table.keys() != tables[0].keys():
-            changed = sorted({argument for argument, _ in table.keys() ^ tables[0].keys()})
-            raise ValueError(f"`{changed[0]}` has other columns in some batches than in others. Pass the same ones.")
+    require_same_columns(tables)
     return {key: join([table.pop(key) for table in tables]) for key in list(tables[0])}
 
 
