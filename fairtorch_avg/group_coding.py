@@ -68,8 +68,9 @@ class GroupCoding:
             found = [column[row : row + 1].tolist()[0] for column in columns]
             expected = [0, 1] if self.grouping == "membership" else self._labels(0) if len(columns) == 1 else self.names
             raise ValueError(
-                f"`groups` has the unknown or missing label {list_labels(found)} at position {row} ({int((~usable).sum())} "
-                f"such rows). The head knows {list_labels(expected, 30)}. Use those, or fit again with the new group."
+                f"`groups` has the unknown or missing label {list_labels(found)} at position {row} "
+                f"({int((~usable).sum())} such rows). The head knows {list_labels(expected, 30)}. "
+                "Use those, or fit again with the new group."
             )
         return table
 
@@ -104,8 +105,8 @@ def _match(column: Any, labels: Sequence[Label]) -> tuple[Tensor, Tensor]:
         return numbers[:, None] == torch.tensor(labels, device=column.device), numbers != numbers
     if isinstance(column, Tensor) and torch.compiler.is_compiling():
         raise ValueError(
-            f"A compiled or exported head takes `groups` as integers, but this one was fitted on {list_labels(labels)}. "
-            "Fit it on integer codes."
+            "A compiled or exported head takes `groups` as integers, but this one was fitted on "
+            f"{list_labels(labels)}. Fit it on integer codes."
         )
     codes, found = encode_labels(column, "groups", allow_missing=True)
     table = torch.tensor([[label == known for known in labels] for label in (*found, None)], device=codes.device)

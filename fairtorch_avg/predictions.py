@@ -80,7 +80,8 @@ def _read_alike(raw: Tensor, options: HeadOptions, logits: bool) -> Tensor:
     if values.ndim != 3 or values.shape[2] not in allowed:
         raise ValueError(
             f"A backbone's `preds` have {tuple(values.shape[2:])} values per row, but task={options.task!r} needs "
-            f"{' or '.join(map(str, allowed))}. Check `task` and `num_classes`, and that `preds` is (n, backbones, ...)."
+            f"{' or '.join(map(str, allowed))}. Check `task` and `num_classes`, "
+            "and that `preds` is (n, backbones, ...)."
         )
     if values.shape[2] == 1:
         return values.sigmoid() if logits else values

@@ -100,9 +100,9 @@ def test_every_form_of_input_gives_the_same_outputs():
     torch.testing.assert_close(keyed({"text": ["unused"], "table": INPUTS}), expected)
     torch.testing.assert_close(over([Backbone(net, inputs=1) for net in nets()])((None, INPUTS)), expected)
     assert reference(INPUTS[:0]).shape == (0,)
-    with pytest.raises(ValueError, match="`inputs='table'`.*no such entry"):
+    with pytest.raises(ValueError, match=r"`inputs='table'`.*no such entry"):
         keyed({"tabel": INPUTS})
-    with pytest.raises(TypeError, match="`inputs=1`.*single array"):
+    with pytest.raises(TypeError, match=r"`inputs=1`.*single array"):
         over([Backbone(net, inputs=1) for net in nets()])(INPUTS)
 
 
@@ -125,7 +125,7 @@ def test_a_combiner_takes_any_table_and_finds_columns_by_name():
         torch.testing.assert_close(combiner(table), expected, check_dtype=False, atol=1e-6, rtol=0)
     with pytest.raises(ValueError, match="needs 'a', 'b', 'c'"):
         combiner(frame.rename(columns={"a": "z"}))
-    with pytest.raises(ValueError, match="2 backbones.*expected 3"):
+    with pytest.raises(ValueError, match=r"2 backbones.*expected 3"):
         combiner(preds[:, :2])
 
 
