@@ -47,4 +47,5 @@ def pair_metrics(task: Task, labels: Sequence[Label], pair: Sequence[Label] | No
 
         return score
 
-    return {name: on_pair(metric) for name, metric in METRICS.items()}
+    # DI compares one number per row, which class probabilities are not.
+    return {name: on_pair(metric) for name, metric in METRICS.items() if (name, task) != ("DI", "multiclass")}

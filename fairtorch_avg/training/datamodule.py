@@ -117,6 +117,8 @@ class CalibrationDataModule(LightningDataModule):
                 raise ValueError(f"`{name}` has {min(wrong)} rows but `target` has {size}. Pass one entry per row.")
         self.batch_size = int(batch_size)
         self.rows = _split(self.columns["groups"], size, validation_size, test_size, seed)
+        if validation_size == 0:
+            vars(self)["val_dataloader"] = None  # how Lightning is told that there is none
 
     @classmethod
     def from_frame(
@@ -157,8 +159,8 @@ class CalibrationDataModule(LightningDataModule):
     def train_dataloader(self) -> Slices:
         return self._loader("calibration")
 
-    def val_dataloader(self) -> Slices | list[Any]:
-        return self._loader("validation") if len(self.rows["validation"]) else []
+    def val_dataloader(self) -> Slices:
+        return self._loader("validation")
 
     def test_dataloader(self) -> Slices:
         return self._loader("test")

@@ -31,6 +31,7 @@ from .plan import Plan
 from .rows import RowStore
 
 _FIGURES = ("error", "gap", "ratio")
+_NO_BATCH = "The calibration loader gave this process no batch, so nothing was fitted. Check its length."
 _UNCERTIFIED = (
     "`confidence` needs one whole pass over validation rows, but {}, so nothing was certified. Pass a validation "
     "loader without `drop_last`, and leave `limit_val_batches` and `check_val_every_n_epoch` at their defaults."
@@ -221,11 +222,12 @@ class FairAveragingModule(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> None:
         trainer = self.trainer
         control.count_step(trainer)
-        if batch_idx == 0:
+        assert self._fit is not None
+        if batch_idx == 0 and not self._fit.solved:
             loader = control.only_loader(trainer.train_dataloader, "calibration")
             self._calibration = Pass(trainer, loader, self.plan.store(self.head))
         if (current := self._calibration) is None:
-            return  # the rest of an epoch that was solved already
+            return  # `min_epochs` or `min_steps` keeps the Trainer going after the fit
         self._record(current, batch)
         final = control.is_final_batch(trainer, batch_idx)
         if not current.shard.is_managed and current.shard.any(final):
@@ -241,10 +243,13 @@ class FairAveragingModule(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         self._solve()
-        if self._fit is not None and self._fit.solved:
+        assert self._fit is not None
+        if self._fit.solved:
             front = self._require_front()
             self._log_figures("calibration", front)
             self.log("calibration/rows", float(front.facts["rows"]), sync_dist=True)
+        elif not self._fit.resumed:
+            raise ValueError(_NO_BATCH)
 
     def _solve(self) -> None:
         current, fit, trainer = self._calibration, self._fit, self.trainer
@@ -287,15 +292,15 @@ class FairAveragingModule(LightningModule):
             rank_zero_info(f"{self.front!r}. Choose a point with `module.select(...)`.")
 
     def on_fit_end(self) -> None:
-        if self.trainer.num_training_batches == 0 or self.front is None:
-            raise ValueError("The calibration loader gave no batch, so nothing was fitted. Check its length.")
+        if self.trainer.num_training_batches == 0:
+            raise ValueError(_NO_BATCH)
 
     # Validation, test and prediction
 
     def on_validation_epoch_start(self) -> None:
         self._evaluation = None
-        # Sanity checks and validation within the epoch come before there is a front.
-        if self._fit is None or (self._fit.solved and self._calibration is None):
+        # Sanity checks and validation within the epoch come before there is a front, and later epochs add nothing.
+        if self._fit is None or (self._fit.solved and self.validation_front is None):
             self._start_evaluation(control.only_loader(self.trainer.val_dataloaders, "validation"))
 
     def on_test_epoch_start(self) -> None:
@@ -343,8 +348,8 @@ class FairAveragingModule(LightningModule):
         figures = dict.fromkeys(_FIGURES, math.nan)
         if front is not None and self.head.is_fitted and (self._fit is None or self._fit.settled):
             state = self.head.state
-            if state.layout == front.recipe.layout:
-                point = front.require_problem().measure(np.array([state.weights]), np.array([state.cutoff]))
+            if state.layout == front.recipe.layout and front.problem is not None:
+                point = front.problem.measure(np.array([state.weights]), np.array([state.cutoff]))
                 figures = {name: float(point[name][0]) for name in _FIGURES}
         self.log_dict({f"{prefix}/{name}": value for name, value in figures.items()}, sync_dist=True)
 
@@ -354,12 +359,18 @@ class FairAveragingModule(LightningModule):
 
     # Checkpoints
 
+    def _is_finished(self) -> bool:
+        if self._fit is None:
+            return self.plan.goal is None or (self.front is not None and self.front.chosen is not None)
+        validated = self.validation_front is not None or not self.trainer.enable_validation
+        return self._fit.settled and self._calibration is None and validated
+
     def get_extra_state(self) -> dict[str, Any]:
         fronts = {"front": self.front, "validation_front": self.validation_front}
         return {
             "head": asdict(self.head.options),
             "plan": self.plan.to_dict(),
-            "finished": self._fit is None or (self._fit.settled and self._calibration is None),
+            "finished": self._is_finished(),
             **{name: None if front is None else front.to_dict() for name, front in fronts.items()},
         }
 
