@@ -1,7 +1,8 @@
-"""This library, with its defaults."""
+"""This library, held to the same constraints as the peers."""
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,13 @@ def run(problem: Problem) -> list[Array | None]:
     cell, rows, test = problem.cell, problem.calibration, problem.test
     options: dict[str, Any] = {"group_aware": True} if cell.aware else {"correctors": problem.correctors[rows]}
     options |= {"task": "regression"} if cell.regression else {"task": "binary", "output": "decision"}
+    warnings.simplefilter("ignore", fairtorch_avg.FairnessWarning)
     front = fairtorch_avg.fit_front(
         problem.preds[rows],
         problem.target[rows],
-        problem.groups[rows],
+        problem.merged_groups[rows],
         _criterion(cell.notion),
+        min_group_size=1,  # the measure counts every cell of a group, however small, and peers constrain them all
         small_groups="report",
         **options,
     )
@@ -32,7 +35,7 @@ def run(problem: Problem) -> list[Array | None]:
         except fairtorch_avg.GoalNotReachable:
             return None
         if cell.aware:
-            return np.asarray(head(problem.preds[test], problem.groups[test]))
+            return np.asarray(head(problem.preds[test], problem.merged_groups[test]))
         return np.asarray(head(problem.preds[test], correctors=problem.correctors[test]))
 
     return [predict(goal) for goal in GOALS]

@@ -47,11 +47,8 @@ class Problem:
         return _group_codes(self.cell.data, self.cell.grouping)
 
     @cached_property
-    def peer_groups(self) -> Array:
-        """The groups, with those too small to constrain merged into the largest.
-
-        Our head leaves such groups outside its goal. Peers have no such option and would pay for them.
-        """
+    def merged_groups(self) -> Array:
+        """The groups, with those too small to constrain merged into the largest."""
         counts = np.bincount(self.groups[self.calibration], minlength=self.groups.max() + 1)
         merged = np.where(counts[self.groups] < measure.MIN_GROUP_ROWS, counts.argmax(), self.groups)
         return np.unique(merged, return_inverse=True)[1]

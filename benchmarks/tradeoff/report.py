@@ -21,8 +21,7 @@ Lower is better. A peer's two figures are on the best backbone / on the least-sq
 best" is the difference from the cell's best frozen-model peer, with its paired standard error; **lost**
 marks a larger excess than that, and † a price above the best constant's by the same rule. For decisions,
 Crime and Law are cut at the median and OULAD is pass or not. Regression targets are in standard
-deviations. Peers have groups with under {MIN_GROUP_ROWS} calibration rows merged into the largest; ours
-leaves them outside the goal."""
+deviations. Groups with under {MIN_GROUP_ROWS} calibration rows are merged into the largest for every method."""
 
 
 def render(cells: Sequence[Cell], num_splits: int, *, details: bool = False) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..criteria import Parity
 from ..criteria.cells import divide
-from ..criteria.contrast import Means
+from ..criteria.contrast import Bound, Means
 from ..criteria.part import Part
 from ..members import finish_scores
 from ..sample import ALL, Rows
@@ -48,7 +48,9 @@ class Lines:
     def _labels(self) -> Tensor:
         return self.problem.sample.require_target().long()
 
-    def measure(self, start: Array, step: Array, reach: float = 0.5, steps: int = 64) -> Points:
+    def measure(
+        self, start: Array, step: Array, reach: float = 0.5, steps: int = 64, bound: Bound | None = None
+    ) -> Points:
         problem = self.problem
         steps = min(steps, max(_SWEEP_VALUES // problem.table_size, 8)) if self.is_exact else _PLAIN_STEPS
         t = np.linspace(0, reach, steps + 1)
@@ -56,7 +58,7 @@ class Lines:
         weights = weights.clip(0) if problem.head.nonnegative else weights
         weights /= weights.sum(1, keepdims=True)
         if not self.is_exact:
-            return problem.measure(weights)
+            return problem.measure(weights, bound=bound)
         # Each row flips once at most, so a histogram of where gives every head in one pass.
         margin, change = problem.scores(np.stack([start, step]))[..., 0]
         margin = margin - problem.head.threshold
@@ -80,7 +82,7 @@ class Lines:
         for part in problem.parts:
             table = counts(part.cells.histogram(ones, column, width))
             comparisons.append(problem.compare_sums(part, *(table @ term for term in _terms(part, *self._cases))))
-        return problem.points(weights, Evaluation(error, problem.parts, comparisons).columns())
+        return problem.points(weights, Evaluation(error, problem.parts, comparisons).columns(bound))
 
 
 @dataclass(frozen=True)
@@ -117,10 +119,10 @@ class Boundary:
         density = torch.ones_like(margin)
         if not everywhere:
             distance = margin.abs()
-            wanted = min(_BAND_ROWS / (problem.sample.total * problem.sample.rows_per_weight), 0.5)
+            wanted = min(_BAND_ROWS / problem.effective_rows, 0.5)
             while float(mean((near := distance < width).double())) < wanted:
                 width *= 2
-            rows = near.nonzero()[:, 0]
+            rows = (near if problem.sample.weight is None else near & (problem.sample.weight > 0)).nonzero()[:, 0]
             density = (1 - distance[rows] / width) / width
         if classes == 1:
             winner, loser = torch.ones_like(density[:, None]), torch.zeros_like(density[:, None])

@@ -87,8 +87,11 @@ def _shrinkage(problem: Problem, form: Array, scales: Array) -> float:
     chosen, backbones = problem.options.shrinkage, len(problem.members.backbones)
     if chosen != "auto":
         return (chosen or 0.0) * problem.target_variance
-    rows = problem.sample.total * problem.sample.rows_per_weight
-    if problem.options.lambdas is not None or (backbones - 1) * _ROWS_PER_BACKBONE < rows:
+    rows = problem.effective_rows
+    if problem.options.lambdas is not None:
+        return 0.0
+    distinct = _whiten(form[:backbones, :backbones], scales[:backbones])[1].shape[1]
+    if distinct * _ROWS_PER_BACKBONE < rows:
         return 0.0
     # Restricted maximum likelihood, with the mean backbone and the extra members as fixed effects.
     merge = np.eye(len(form))[:, backbones - 1 :].copy()

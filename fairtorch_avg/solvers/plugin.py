@@ -11,18 +11,24 @@ import numpy as np
 from ..criteria.contrast import Bound
 from ..options import NO_LAMBDA
 from .boundary import Boundary, Lines
+from .cutoffs import GroupCutoffs, has_separate_groups
 from .cuts import least_norm, shortest_within
 from .points import Array, Points
 from .problem import Problem
 from .route import Route, inside
+from .search import search
 
 _FRONT_LEVELS = (0.7, 0.45, 0.25, 0.1, 0.0, 0.0)
-_GOAL_STEPS = 8
+_FAIR_END = (0.01, 0.02, 0.03, 0.05)
+_FEWEST_STEPS, _MOST_STEPS = 6, 30
 _DAMPING = 0.01
 _GIVE = 0.01
 _LONGEST_MOVE = 3  # band widths
-_SEARCH_ROUNDS = 12
-_SEARCH_DIRECTIONS = 48
+
+
+def _span(rows: Array) -> Array:
+    _, strengths, axes = np.linalg.svd(rows, full_matrices=False)
+    return axes[strengths > 1e-6]
 
 
 class PluginRoute(Route):
@@ -40,28 +46,37 @@ class PluginRoute(Route):
         self._seen: list[Points] = []
 
     @cached_property
-    def _axes(self) -> Array:
-        """`(k, coordinates)`, orthonormal: the directions of the search."""
-        problem, coordinates = self.problem, self.coordinates
-        if coordinates.nonnegative:
-            return np.eye(coordinates.size)
+    def _contrasts(self) -> Array:
+        """`(k, coordinates)`, orthonormal: the span of the group contrasts' regressions on the members."""
+        problem, basis = self.problem, self.coordinates.basis
         slopes = [
-            self.contrast_rows(index) @ coordinates.basis
+            self.contrast_rows(index) @ basis
             if part.notion.is_prediction
-            else Boundary.of(problem, self._stack, coordinates.basis.T, everywhere=True).contrast_slopes(part)
+            else Boundary.of(problem, self._stack, basis.T, everywhere=True).contrast_slopes(part)
             for index, part in enumerate(problem.parts)
         ]
-        _, strengths, axes = np.linalg.svd(np.vstack(slopes), full_matrices=False)
-        return axes[strengths > 1e-6]
+        return _span(np.vstack(slopes))
+
+    @cached_property
+    def _axes(self) -> Array:
+        """The directions of the search. More would fit the noise in the calibration rows' gap."""
+        members, coordinates = self.problem.members, self.coordinates
+        if coordinates.nonnegative:
+            return np.eye(coordinates.size)
+        if members.groups or not members.constants or members.width > 1:
+            return self._contrasts
+        # Without the groups, the regressions are only roughly right at the cut-off, and an offset makes up for it.
+        low, high = coordinates.locate(np.eye(2, len(self._stack), len(members.backbones)))
+        offset = high - low - (high - low) @ self._contrasts.T @ self._contrasts
+        return np.vstack([self._contrasts, _span(offset[None])])
 
     @cached_property
     def _directions(self) -> Array:
         """`(k, members)`: the axes as changes of the weights."""
         return self._axes @ self.coordinates.basis.T
 
-    @property
-    def _is_a_line(self) -> bool:
-        return len(self._axes) == 1 and self._lines.is_exact and not self.coordinates.nonnegative
+    def _is_a_line(self, axes: Array) -> bool:
+        return len(axes) == 1 and self._lines.is_exact and not self.coordinates.nonnegative
 
     def _newton_step(self, weights: Array, bound: Bound) -> Array:
         """Towards the least expected error at which the linearised means meet the bound."""
@@ -84,11 +99,19 @@ class PluginRoute(Route):
         longest = float((boundary.slopes @ boundary.slopes.new_tensor(step)).abs().max())
         return step @ self._directions * min(_LONGEST_MOVE * boundary.width / (longest or 1.0), 1)
 
-    def _walk(self, weights: Array, bounds: list[Bound], lengths: list[float]) -> Points:
-        lines = []
-        for bound, length in zip(bounds, lengths, strict=True):
-            lines.append(self._lines.measure(weights, length * self._newton_step(weights, bound)))
+    def _advance(self, weights: Array, bound: Bound, length: float = 1.0) -> Points:
+        """The heads along one Newton step. The last is where it ends."""
+        return self._lines.measure(weights, length * self._newton_step(weights, bound))
+
+    def _approach(self, weights: Array, bound: Bound) -> Points:
+        lines: list[Points] = []
+        for step in range(_MOST_STEPS):
+            # Measured means move by whole rows, so later steps are shorter and aim further inside the bound.
+            margin = 0.01 * step * (1 / max(bound.value, 0.5) - 1 if bound.on_ratio else 1)
+            lines.append(self._advance(weights, inside(bound, margin), max(0.9**step, 0.5)))
             weights = lines[-1].weights[-1]
+            if step + 1 >= _FEWEST_STEPS and any(self._useful(line).meets(bound) for line in lines):
+                break
         return Points.join(*lines)
 
     def _constants(self) -> list[Points]:
@@ -104,15 +127,16 @@ class PluginRoute(Route):
         raise ValueError(NO_LAMBDA.format("lam"))
 
     def front(self) -> Points:
-        if self._is_a_line:
+        if self._is_a_line(self._contrasts):
             direction = self._directions[0] * math.sqrt(self.problem.target_variance)
             found = [self._lines.measure(self._stack, sign * direction, 0.99, 512) for sign in (1, -1)]
         else:
             found = [self.problem.measure(self._stack[None])]
             start = float(np.nan_to_num(found[0]["gap"][0]))
-            if len(self._axes):
-                bounds = [Bound(level * start) for level in _FRONT_LEVELS]
-                found.append(self._walk(self._stack, bounds, [1.0] * len(bounds)))
+            for level in _FRONT_LEVELS if len(self._axes) else ():
+                found.append(self._advance(found[-1].weights[-1], Bound(level * start)))
+        fairest = self._useful(Points.join(*found))["gap"].min(initial=1)
+        found += [head for gap in _FAIR_END if gap < fairest for head in self._by_cutoffs(Bound(gap))]
         self._seen = [*found, *self._constants()]
         front = Points.join(*self._seen).undominated()
         if len(front) <= self.count:
@@ -122,44 +146,32 @@ class PluginRoute(Route):
 
     def meet(self, bound: Bound, front: Points) -> Points:
         seen = Points.join(*self._seen)
-        useful = seen.take(seen["error"] < self.problem.constant_error)
+        useful = self._useful(seen)
         if not len(useful) or not len(self._axes) or seen.take(seen["error"].argmin()).meets(bound):
             return self._settle(bound, seen)
         start = useful.best(bound)
-        if self._is_a_line:
+        if self._is_a_line(self._axes):
             better = useful.take(useful["error"] <= start["error"])
             nearest = better.take(np.argsort(better.shortfall(bound).clip(0))[min(1, len(better) - 1)])
             found = self._lines.measure(start.weights[0], nearest.weights[0] - start.weights[0], steps=256)
         else:
-            # Measured means move in steps of one row, so later aims lie further inside the bound.
-            margins = [0.01 * step / (10 if bound.on_ratio else 1) for step in range(_GOAL_STEPS)]
-            lengths = [max(0.9**step, 0.5) for step in range(_GOAL_STEPS)]
-            found = self._walk(start.weights[0], [inside(bound, margin) for margin in margins], lengths)
-        if not found.take(found["error"] < self.problem.constant_error).meets(bound):
-            found = Points.join(found, self._search(bound, found.best(bound)))
+            found = self._approach(start.weights[0], bound)
+        if not self._is_a_line(self._axes) or not self._useful(found).meets(bound):
+            found = Points.join(found, *self._by_cutoffs(bound))
+        if not self._useful(found).meets(bound):
+            found = Points.join(found, search(self._lines, self.coordinates, self._axes, bound, found.best(bound)))
         return self._settle(bound, Points.join(seen, found))
 
-    def _search(self, bound: Bound, point: Points) -> Points:
-        """Search whole lines on the real gap, for when scores are too few or too coarse for derivatives."""
-        members, coordinates = self.problem.members, self.coordinates
-        # Extra members first: a group's own member moves that group's cut-off alone.
-        corners = np.eye(len(members.names))[::-1][: _SEARCH_DIRECTIONS // (1 if self._lines.is_exact else 4)]
-        for _ in range(_SEARCH_ROUNDS):
-            weights = point.weights[0]
-            if coordinates.nonnegative:
-                lines = [self._lines.measure(weights, corner - weights) for corner in corners]
-            else:
-                moves = coordinates.locate(corners) - coordinates.locate(corners.mean(0, keepdims=True))
-                moves = np.vstack([self._axes[: len(corners)], moves[np.linalg.norm(moves, axis=1) > 1e-9]])
-                steps = 0.1 * moves / np.linalg.norm(moves, axis=1, keepdims=True) @ coordinates.basis.T
-                reach = 0.9 if self._lines.is_exact else 0.2
-                lines = [self._lines.measure(weights, step, reach, 256) for step in (*steps, *-steps)]
-            found = Points.join(point, *lines)
-            found = found.take(found["error"] < self.problem.constant_error)
-            if not len(found) or np.array_equal((best := found.best(bound)).weights, point.weights):
-                break
-            point = best
-        return point
+    @cached_property
+    def _cutoffs(self) -> GroupCutoffs:
+        return GroupCutoffs(self.problem, self._stack)
+
+    def _by_cutoffs(self, bound: Bound) -> list[Points]:
+        weights = self._cutoffs.within(inside(bound)) if has_separate_groups(self.problem) else None
+        return [] if weights is None else [self.problem.measure(weights[None])]
+
+    def _useful(self, points: Points) -> Points:
+        return points.take(points["error"] < self.problem.constant_error)
 
     def _settle(self, bound: Bound, candidates: Points) -> Points:
         """The best candidate, clear of ties at the cut-off and confirmed by the head's own arithmetic."""

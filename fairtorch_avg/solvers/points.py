@@ -38,7 +38,8 @@ class Evaluation:
     def excess(self, bound: Bound) -> Tensor:
         return torch.cat([comparison.excess(bound) for comparison in self.comparisons], -1)
 
-    def columns(self) -> dict[str, Array]:
+    def columns(self, bound: Bound | None = None) -> dict[str, Array]:
+        """With a `bound`, also `excess`: by how much it is missed, summed over its constraints."""
         gaps = [to_array(comparison.gap()) for comparison in self.comparisons]
         columns = {
             "error": to_array(self.error),
@@ -46,6 +47,8 @@ class Evaluation:
             "ratio": np.min([to_array(comparison.ratio()) for comparison in self.comparisons], 0),
             "unfairness": to_array(self.unfairness()),
         }
+        if bound is not None:
+            columns["excess"] = to_array(self.excess(bound).clamp(min=0).sum(-1)) + 0 * columns["gap"]
         return columns | {f"gap[{p.name}]": gap for p, gap in zip(self.parts, gaps, strict=True) if len(gaps) > 1}
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..criteria import Criterion, Parity
 from ..criteria.cells import Cells
-from ..criteria.contrast import Means
+from ..criteria.contrast import Bound, Means
 from ..criteria.part import Part
 from ..head_state import Layout
 from ..members import Features, MemberInputs, finish_scores
@@ -53,6 +53,10 @@ class Problem:
         if self._moments is None:
             self._moments = Moments.of(self.members, self._rows(), self.sample, self.parts)
         return self._moments
+
+    @property
+    def effective_rows(self) -> float:
+        return self.sample.total * self.sample.rows_per_weight
 
     @cached_property
     def _intercept(self) -> slice:
@@ -208,14 +212,14 @@ class Problem:
         pieces = [columns(slice(start, start + size)) for start in range(0, count, size)]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
-    def measure(self, weights: Array, cutoffs: Array | None = None) -> Points:
+    def measure(self, weights: Array, cutoffs: Array | None = None, *, bound: Bound | None = None) -> Points:
         """The real error and gap of `(heads, members)` weights."""
 
         def columns(batch: slice) -> dict[str, Array]:
             if self.is_summable:
-                return self.evaluate_sums(weights[batch]).columns()
+                return self.evaluate_sums(weights[batch]).columns(bound)
             outputs, used = self.outputs(weights[batch], None if cutoffs is None else cutoffs[batch])
-            found = self.evaluate_outputs(outputs).columns() | {"cutoff": to_array(used)}
+            found = self.evaluate_outputs(outputs).columns(bound) | {"cutoff": to_array(used)}
             # A head that cannot hold the positive rate is no candidate, however fair.
             return found | {name: np.where(np.isnan(found["cutoff"]), np.nan, found[name]) for name in ("gap", "ratio")}
 

@@ -15,7 +15,7 @@ _EPSILONS = np.concatenate([np.linspace(0, 0.2, 41), np.linspace(0.22, 1, 40)])
 
 def run(problem: Problem, scores: Array) -> list[Array]:
     rows, test = problem.calibration, problem.test
-    groups = pd.DataFrame({"group": problem.peer_groups})
+    groups = pd.DataFrame({"group": problem.merged_groups})
     model = FairWasserstein(seed=problem.seed)
     model.fit(scores[rows], groups.iloc[rows])
     # Its `epsilon` mixes the fair and the original predictions linearly, so one transform serves them all.

@@ -16,7 +16,7 @@ _CONSTRAINTS = {
 
 
 def run(problem: Problem, scores: Array) -> list[Array]:
-    rows, test, groups = problem.calibration, problem.test, problem.peer_groups
+    rows, test, groups = problem.calibration, problem.test, problem.merged_groups
     outputs = []
     for goal in GOALS:
         optimizer = RelaxedThresholdOptimizer(

@@ -20,7 +20,7 @@ _MOMENTS = {
 
 def run(problem: Problem) -> list[Array]:
     rows = np.concatenate([problem.train, problem.calibration])[:REDUCTION_ROWS]
-    groups = problem.peer_groups[rows]
+    groups = problem.merged_groups[rows]
     # Its bound is on a group's distance from the overall rate, which is this share of a two-group gap.
     larger_share = np.bincount(groups).max() / len(groups)
     learner = HistGradientBoostingClassifier(

@@ -35,7 +35,7 @@ def _features(problem: Problem, scores: Array) -> Array:
     clipped = scores.clip(0.005, 0.995)[:, None]
     logit = np.log(clipped / (1 - clipped))
     if problem.cell.aware:
-        one_hot = np.eye(problem.peer_groups.max() + 1)[problem.peer_groups]
+        one_hot = np.eye(problem.merged_groups.max() + 1)[problem.merged_groups]
         extras = np.column_stack([one_hot, one_hot * logit])
     else:
         extras = problem.correctors
@@ -47,7 +47,7 @@ def _train(problem: Problem, features: Array) -> Iterator[Array]:
     rows = problem.calibration
     inputs = torch.from_numpy(features[rows])
     target = torch.from_numpy(problem.target[rows, None]).float()
-    groups = functional.one_hot(torch.from_numpy(problem.peer_groups[rows])).float()
+    groups = functional.one_hot(torch.from_numpy(problem.merged_groups[rows])).float()
     penalties = [NormLoss(rate()) for rate in _STATISTICS[problem.cell.notion]]
     weights = torch.eye(inputs.shape[1], 1, requires_grad=True)  # starts as the frozen score itself
     optimizer = torch.optim.Adam([weights], lr=0.05)

@@ -41,7 +41,7 @@ def run_hybrid(problem: Problem, scores: Array) -> list[Array]:
 
 def _search(problem: Problem, scores: Array, inferred: Array | None = None, **options: Any) -> list[Array]:
     def as_data(rows: Array) -> dict[str, Array]:
-        return {"data": rows[:, None], "target": problem.target[rows], "groups": problem.peer_groups[rows]}
+        return {"data": rows[:, None], "target": problem.target[rows], "groups": problem.merged_groups[rows]}
 
     probabilities = np.column_stack([1 - scores, scores])
     if inferred is not None:

@@ -16,8 +16,8 @@ _CONSTRAINTS = {
 }
 
 
-class _GivenScores(BaseEstimator):
-    def fit(self, scores: Array, target: Array) -> _GivenScores:
+class GivenScores(BaseEstimator):
+    def fit(self, scores: Array, target: Array) -> GivenScores:
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -28,11 +28,11 @@ class _GivenScores(BaseEstimator):
 
 
 def run(problem: Problem, scores: Array) -> list[Array]:
-    rows, test, groups = problem.calibration, problem.test, problem.peer_groups
+    rows, test, groups = problem.calibration, problem.test, problem.merged_groups
 
     def predict(tolerance: float | None) -> Array:
         optimizer = ThresholdOptimizer(
-            estimator=_GivenScores(),
+            estimator=GivenScores(),
             constraints=_CONSTRAINTS[problem.cell.notion],
             prefit=True,
             predict_method="predict",

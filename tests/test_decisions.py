@@ -1,0 +1,132 @@
+"""The plug-in route, against exhaustive searches over cut-offs."""
+
+from itertools import product
+
+import numpy as np
+import oracles
+import pytest
+import torch
+from worlds import world
+
+from fairtorch_avg import DemographicParity, EqualizedOdds, EqualOpportunity, GoalNotReachable, fit_front
+
+pytestmark = pytest.mark.filterwarnings("ignore::fairtorch_avg.FairnessWarning")
+AWARE = {"output": "decision", "group_aware": True, "min_group_size": 1}
+
+
+def gap_of(name, decisions, data):
+    return oracles.compare(name, decisions, data.target, oracles.indicators(data.groups), task=data.task).gap()
+
+
+def best_by_cutoffs(scores, target, groups, goal):
+    """The least error of any cut-off per group whose rates are within the goal."""
+    options = []
+    for group in np.unique(groups):
+        own, truth = scores[groups == group], target[groups == group]
+        decisions = own > np.append(np.unique(own), -np.inf)[:, None]
+        options.append((decisions.mean(1), (decisions != truth).sum(1)))
+    totals = [
+        sum(np.min(errors, where=(rates >= low) & (rates <= low + goal), initial=10**6) for rates, errors in options)
+        for low in np.concatenate([rates for rates, _ in options])
+    ]
+    return min(totals) / len(target)
+
+
+@pytest.mark.parametrize(("seed", "goal"), list(product(range(3), [0.01, 0.05])))
+def test_many_small_groups_get_the_best_cutoffs(seed, goal):
+    data = world(rows=400, groups=5, backbones=1, seed=seed)
+    decisions = data.fit(DemographicParity(), **AWARE).select(max_gap=goal)(data.preds, data.groups).numpy()
+    assert gap_of("DemographicParity", decisions, data) <= goal
+    assert (
+        np.mean(decisions != data.target) <= best_by_cutoffs(data.preds[:, 0], data.target, data.groups, goal) + 0.003
+    )
+
+
+def test_two_groups_come_close_to_the_best_cutoffs():
+    data = world(rows=4000, backbones=1)
+    decisions = data.fit(DemographicParity(), **AWARE).select(max_gap=0.02)(data.preds, data.groups).numpy()
+    assert (
+        np.mean(decisions != data.target) <= best_by_cutoffs(data.preds[:, 0], data.target, data.groups, 0.02) + 0.004
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("criterion", "groups"), [(EqualizedOdds(), 2), (EqualizedOdds(), 4), (EqualOpportunity(), 4)])
+def test_tight_odds_goals_are_met_cheaply_even_in_float32(criterion, groups, seed):
+    data = world(rows=4000, groups=groups, seed=seed)
+    front = data.fit(criterion, **AWARE)
+    decisions = front.select(max_gap=0.01)(data.preds.astype(np.float32), data.groups).numpy()
+    assert gap_of(type(criterion).__name__, decisions, data) <= 0.01
+    assert np.mean(decisions != data.target) < front.to_frame()["error"].min() + 0.04
+
+
+def test_a_shallow_tree_gets_per_group_cutoffs_or_advice():
+    data = world(rows=3000, backbones=1)
+    data.preds = np.round(data.preds * 4) / 4
+    front = data.fit(DemographicParity(), **AWARE)
+    decisions = front.select(max_gap=0.08)(data.preds, data.groups).numpy()
+    assert np.mean(decisions != data.target) == pytest.approx(
+        best_by_cutoffs(data.preds[:, 0], data.target, data.groups, 0.08)
+    )
+    with pytest.raises(GoalNotReachable, match="continuous scores"):
+        front.select(max_gap=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"group_aware": True}, {"nonnegative": True, "group_aware": True}])
+@pytest.mark.parametrize("criterion", [DemographicParity(), EqualizedOdds()])
+def test_the_fair_end_is_never_worse_than_the_best_constant(criterion, options):
+    data = world(groups=3)
+    frame = data.fit(criterion, output="decision", **options).to_frame()
+    assert frame["gap"][0] == 0
+    assert frame["error"][0] <= min(data.target.mean(), 1 - data.target.mean()) + 1e-12
+    assert frame["gap"].is_monotonic_increasing
+    assert frame["error"].is_monotonic_decreasing
+    assert frame["lambda"].isna().all()
+
+
+def test_threshold_states_the_costs():
+    data = world(rows=3000)
+    head = data.fit(DemographicParity(), threshold=0.2, **AWARE).select(max_gap=0.03)
+    decisions = head(data.preds, data.groups).numpy()
+    false_positives, false_negatives = np.mean(decisions > data.target), np.mean(decisions < data.target)
+    assert head.summary().record["after"]["error"] == pytest.approx(2 * (0.2 * false_positives + 0.8 * false_negatives))
+    assert false_positives > 2 * false_negatives
+    assert torch.equal(head.score(data.preds, data.groups) > 0.2, torch.from_numpy(decisions == 1))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_positive_rate_holds_along_the_front_and_the_ratio_is_of_approvals(weighted):
+    data = world(rows=2000)
+    weight = np.random.default_rng(0).uniform(0.5, 2, 2000) if weighted else np.ones(2000)
+    options = {"positive_rate": 0.3, "favorable_label": 0, "sample_weight": weight if weighted else None}
+    front = data.fit(DemographicParity(), output="decision", correctors=data.corrector, **options)
+    frame, share = front.to_frame(), np.average(data.groups, weights=weight)
+    np.testing.assert_allclose((1 - share) * frame["rate[0]"] + share * frame["rate[1]"], 0.3, atol=2e-3)
+    approved = 1 - front.select(min_ratio=0.8)(data.preds, correctors=data.corrector).numpy()
+    rates = [np.average(approved[data.groups == g], weights=weight[data.groups == g]) for g in (0, 1)]
+    assert 0.8 <= min(rates) / max(rates) < 0.83
+    assert np.average(approved, weights=weight) == pytest.approx(0.7, abs=2e-3)
+
+
+def test_a_positive_rate_that_ties_forbid_is_an_error():
+    data = world()
+    with pytest.raises(ValueError, match=r"positive_rate=0\.1.*same score"):
+        fit_front(
+            data.preds[:, :1] > 0.5,
+            data.target,
+            data.groups,
+            DemographicParity(),
+            task="binary",
+            output="decision",
+            positive_rate=0.1,
+        )
+
+
+def test_a_hundred_classes():
+    data = world("multiclass", 3000, backbones=2, classes=100)
+    front = data.fit(DemographicParity(), output="decision", group_aware=True)
+    frame = front.to_frame()
+    goal = frame["gap"].max() / 2
+    decisions = front.select(max_gap=goal)(data.preds, data.groups).numpy()
+    assert gap_of("DemographicParity", np.eye(100)[decisions], data) <= goal
+    assert np.mean(decisions != data.target) < frame["error"].min() + 0.02
