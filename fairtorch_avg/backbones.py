@@ -18,7 +18,7 @@ from .inputs import as_tensor, list_labels
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 # Estimator attributes that differ between machines or calls and never change a prediction.
-_NOT_LEARNED = frozenset({"_sklearn_version", "_stop_words_id", "n_jobs", "verbose", "_tree"})
+_NOT_LEARNED = frozenset({"_sklearn_version", "_stop_words_id", "n_jobs", "verbose"})
 
 # How many running calls hold each module in eval mode or parameter without gradients, by id. The last one out
 # restores it; otherwise one thread would switch dropout back on in the middle of another's call.
@@ -291,6 +291,8 @@ def _contents(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _contents(item, seen)
+    elif type(value).__name__ in ("KDTree", "BallTree"):
+        yield from _contents(np.asarray(value.data), seen)  # the rest of its state counts the queries
     elif value is not None and not callable(value) and id(value) not in seen:
         seen[id(value)] = value  # kept alive, so that its id is not reused
         yield from _contents(value.__getstate__(), seen)

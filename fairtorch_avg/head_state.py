@@ -38,7 +38,7 @@ class Layout:
         data = _with_tuples(data)
         return cls(
             HeadOptions(**data["options"]),
-            Members(**data["members"]),
+            Members(**data["members"] | {"width": int(data["members"]["width"])}),  # a formatter may write 1.0
             data["logits"],
             data["coding"] and GroupCoding(**data["coding"]),
             data["named"],

@@ -126,8 +126,12 @@ def test_a_cut_or_foreign_file_is_refused(path, content):
         FairAveragingHead.load(path)
 
 
-def test_a_reformatted_file_loads(head, path):
-    data = json.loads(path.read_text(), parse_float=lambda text: int(text[:-2]) if text.endswith(".0") else float(text))
+@pytest.mark.parametrize(
+    "numbers",
+    [{"parse_int": float}, {"parse_float": lambda text: int(text[:-2]) if text.endswith(".0") else float(text)}],
+)
+def test_a_reformatted_file_loads(head, path, numbers):
+    data = json.loads(path.read_text(), **numbers)
     path.write_text(json.dumps(data, sort_keys=True, indent=4), encoding="utf-8-sig", newline="\r\n")
     inputs = rows().inputs
     assert torch.equal(FairAveragingHead.load(path, nets())(inputs), head(inputs))

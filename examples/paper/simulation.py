@@ -91,7 +91,7 @@ def path(runs: list[tuple[Rows, Rows]], notion: str, form: str) -> NDArray[Any]:
     return np.median(figures, axis=0)
 
 
-def main(runs: int = 250, decision_runs: int = 15, folder: Path = Path("outputs/paper")) -> None:
+def main(runs: int = 250, decision_runs: int = 50, folder: Path = Path("outputs/paper")) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     samples = [replay(seed) for seed in range(runs)]
     print(table_3(samples).round(4).to_string())
@@ -116,5 +116,5 @@ def main(runs: int = 250, decision_runs: int = 15, folder: Path = Path("outputs/
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=250)
-    parser.add_argument("--decision-runs", type=int, default=15, help="how many runs also solve the smoothed programme")
+    parser.add_argument("--decision-runs", type=int, default=50, help="how many runs also solve the smoothed programme")
     main(**vars(parser.parse_args()))
