@@ -121,8 +121,9 @@ def audit(
         baseline: What "before" means: a backbone's name, or another model's outputs on these rows. By default the
             backbone that was most accurate in the fit.
         correctors: For a combiner, the correctors' values.
-        small_groups: With `"report"`, groups below `min_group_size` that the fit did not cover are shown but not
-            tested. Otherwise they are tested, and their wide intervals can make the verdict inconclusive.
+        small_groups: By default the groups of the fit's goal are tested. Given this, `min_group_size` or
+            `criterion`, these rows decide: `"report"` shows a small group without testing it, and `"error"` tests
+            every group, so that a wide interval can make the verdict inconclusive.
     """
     if not isinstance(head, FairAveragingHead):
         raise TypeError(f"`head` must be a FairAveragingHead, such as `module.head`; got {type(head).__name__}.")
@@ -137,17 +138,19 @@ def audit(
     goal = _goal(head, dict(zip(_TESTABLE, (max_gap, min_ratio, max_error), strict=True)), criterion is None)
     require_goal_suits(goal, state.layout.options, recipe.options, recipe.criterion)
     columns = {"target": target, "groups": groups, "covariates": covariates, "sample_weight": sample_weight}
+    as_fitted = criterion is None and small_groups is None and min_group_size is None
     with torch.inference_mode(False), torch.no_grad():
         data = read_rows(head, inputs, correctors, batch_size, **columns)
         with torch.autocast(data.preds.device.type, enabled=False):
-            subject = Subject.of(state, recipe, data, baseline, as_fitted=criterion is None)
+            subject = Subject.of(state, recipe, data, baseline, as_fitted)
             return Audit(_facts(head, subject, goal, confidence))
 
 
 def _facts(head: FairAveragingHead, subject: Subject, goal: Goal, confidence: float) -> dict[str, Any]:
     problem, record = subject.problem, subject.state.record
     rows = facts_of(problem)
-    require_unseen(rows["signature"], record.get("signatures", []), problem.members)
+    seen = [*record.get("earlier_signatures", []), record["signature"]] if record else []
+    require_unseen(rows["signature"], seen, problem.members)
     if goal.kind == "min_ratio" and rows["can_be_negative"]:
         raise ValueError(
             "`min_ratio` needs a statistic that cannot be negative, but `target` has negative values. Use `max_gap`."
@@ -164,6 +167,9 @@ def _facts(head: FairAveragingHead, subject: Subject, goal: Goal, confidence: fl
         "rows": rows["rows"],
         "weighted": problem.sample.weight is not None,
         "favorable_label": problem.options.favorable_label,
+        "ratio_is_of_favorable": problem.options.favorable_label is not None
+        and all(part.notion.is_prediction for part in problem.parts),
+        "is_conditional": any(part.is_conditional for part in problem.parts),
         "loss": problem.options.loss,
         "baseline": subject.baseline,
         "constant_error": rows["constant_error"],

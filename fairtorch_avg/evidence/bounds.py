@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,7 +47,7 @@ def obstacle(notion: Notion, on_ratio: bool = False) -> str | None:
     return None
 
 
-def _sides(first: Array, second: Array) -> tuple[Array, Array]:
+def _sides(first: NDArray[Any], second: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Two `(..., groups, K)` arrays, set to broadcast over ordered pairs: `(..., groups, groups, K)`."""
     return first[..., :, None, :], second[..., None, :, :]
 

@@ -91,7 +91,8 @@ def estimate(placement: Placement, terms: Terms, corners: Terms | None = None) -
     floor, top = _extremes(numerator, denominator)
     if corners is not None:
         lowest, highest = _extremes(*corners)
-        floor, top = torch.minimum(floor, lowest), torch.maximum(top, highest)
+        floor = torch.where(lowest.isfinite(), torch.minimum(floor, lowest), floor)
+        top = torch.where(highest.isfinite(), torch.maximum(top, highest), top)
     span = top - floor
     values = (numerator if denominator is None else divide(numerator, denominator)) - floor
     values /= torch.where(span > 0, span, 1)
@@ -104,6 +105,10 @@ def estimate(placement: Placement, terms: Terms, corners: Terms | None = None) -
 
     mass, first, second = moments(1)
     share = (first / mass).clamp(0, 1)
+    if denominator is not None:
+        # Such rows make the quotient of sums no weighted mean of the rows' values, so these limits would not hold.
+        irregular = ((denominator < 0) | ((denominator == 0) & (numerator != 0))).any(-2, keepdim=True)
+        share = share.masked_fill(irregular[:, None, None], torch.nan)
     variance = (second / mass - share.square()).clamp(min=0)
     size = mass
     if placement.weight is not None or denominator is not None:

@@ -195,6 +195,16 @@ def rows_without_group(parity: Trial) -> dict[str, int]:
     return {part.attribute.name: int((~part.attribute.indicators().any(1)).sum()) for part in parity.problem.parts}
 
 
+def _audits_what_was_fitted(subject: Subject) -> bool:
+    fitted, recipe, parts = fit_of(subject.state), subject.recipe, subject.problem.parts
+    return (
+        to_config(recipe.criterion) == fitted["criterion"]
+        and recipe.options.favorable_label == fitted["options"]["favorable_label"]
+        and len(parts) == len(recipe.coverage)
+        and all(set(c.labels) <= set(part.attribute.labels) for c, part in zip(recipe.coverage, parts, strict=True))
+    )
+
+
 def fit(subject: Subject) -> Facts | None:
     """The front and the chosen point, on the calibration rows. `None` for weights that were trained outside a fit."""
     record = subject.state.record
@@ -202,7 +212,7 @@ def fit(subject: Subject) -> Facts | None:
         return None
     certificate = record.get("certificate")
     return {key: record[key] for key in ("criterion", "goal", "rows")} | {
-        "is_audited_criterion": to_config(subject.recipe.criterion) == fit_of(subject.state)["criterion"],
+        "is_audited_criterion": _audits_what_was_fitted(subject),
         "front": record["fit"]["front"],
         "chosen": {name: record["after"][name] for name in ("gap", "ratio", "error")},
         "certificate": certificate and {key: value for key, value in certificate.items() if key != "signature"},

@@ -39,7 +39,7 @@ def _both(pair: Facts) -> list[Markup]:
 
 
 def _name(line: Facts) -> Markup:
-    return join(line["group"], "" if line["in_goal"] else tag("small", "not tested: too few rows"))
+    return join(line["group"], "" if line["in_goal"] else tag("small", "outside the goal: not tested"))
 
 
 def _verdict(facts: Facts) -> Markup:
@@ -60,13 +60,14 @@ def _error_name(facts: Facts) -> str:
 
 
 def _overall(facts: Facts) -> Markup:
-    fit = facts["fit"]
+    fit, favorable = facts["fit"], facts["favorable_label"]
+    good = f" of the good outcome, {favorable}," if facts["ratio_is_of_favorable"] else ""
     return join(
         tag("h2", "The trade-off"),
         _note(
             f"Before is {facts['baseline']}; after is the head. Small figures are {100 * facts['confidence']:g}% ",
             "intervals. The gap is the largest difference between two groups' rates",
-            ", and the ratio the lowest rate over the highest" if "ratio" in facts["overall"] else "",
+            f", and the ratio the lowest rate{good} over the highest" if "ratio" in facts["overall"] else "",
             f". The error is {_error_name(facts)}; ignoring the inputs gives {number(facts['constant_error'])}.",
         ),
         table(["", "Before", "After"], [[name.capitalize(), *_both(pair)] for name, pair in facts["overall"].items()]),
@@ -78,11 +79,21 @@ def _overall(facts: Facts) -> Markup:
     )
 
 
+def _in_words(meaning: str, facts: Facts) -> str:
+    options = facts["head"]["options"]
+    if options["output"] != "decision":
+        return meaning
+    return meaning.replace(
+        "mean output", "share of decisions " + ("that are 1" if options["task"] == "binary" else "for a class")
+    )
+
+
 def _groups(facts: Facts) -> Markup:
     meaning = _MEANINGS.get(facts["criterion"].removesuffix(" given covariates"))
+    whole = " Rates here are over all strata; the gap compares groups within each." if facts["is_conditional"] else ""
     return join(
         tag("h2", "Each group"),
-        _note(f"A group's rate is its {meaning}, over all its rows.") if meaning else "",
+        _note(f"A group's rate is its {_in_words(meaning, facts)}.", whole) if meaning else "",
         table(
             ["Group", "Rows", "Rate before", "Rate after", "Error before", "Error after"],
             [[_name(g), f"{g['rows']:,}", *_both(g["rate"]), *_both(g["error"])] for g in facts["groups"]],
@@ -100,7 +111,8 @@ def _four_fifths(facts: Facts) -> Markup:
     return join(
         heading,
         _note(
-            f"Each group should get the good decision, {rule['favorable_label']}, at least 0.8 times as often as the group that gets it most."
+            f"Each group should get the good decision, {rule['favorable_label']}, at least 0.8 times as often as "
+            "the group that gets it most."
         ),
         table(
             ["Group", "Rows", "Good decisions before", "Good decisions after", "Ratio before", "Ratio after"],
@@ -144,7 +156,7 @@ def _other_notions(facts: Facts) -> Markup:
         table(
             ["Notion", "Gap before", "Gap after"],
             [
-                [join(n["notion"], tag("small", meanings[n["notion"]])), *_both(n["gap"])]
+                [join(n["notion"], tag("small", _in_words(meanings[n["notion"]], facts))), *_both(n["gap"])]
                 for n in facts["other_notions"]
             ],
         ),

@@ -18,7 +18,7 @@ def why_undefined(problem: Problem) -> str:
     ]
     if empty:
         return f"`groups` has no rows for {list_labels(empty)}, which the goal covers."
-    return "It is undefined on these rows: a group's rate is negative, has no denominator or meets no other group's."
+    return "It has no limits on these rows: a rate or its denominator is negative or empty, or a group meets no other."
 
 
 def rows_needed(limits: Limits, bound: Bound, value: float, risk: float, rows: int) -> float:

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from ..criteria import Criterion
 from ..criteria.config import from_config
-from ..fitting.recipe import Coverage, Data, Recipe, bind_criterion
+from ..criteria.part import Part
+from ..fitting.recipe import Data, Recipe
+from ..groups import Attribute
 from ..head import FairAveragingHead, check_member_inputs
 from ..head_state import HeadState, json_safe
 from ..inputs import as_tensor, list_labels, read_target, require_aligned, require_number
@@ -63,6 +65,14 @@ def fit_of(state: HeadState) -> dict[str, Any]:
     return json_safe(state.record.get("fit", {}))
 
 
+def _measuring(recipe: Recipe, criterion: Criterion) -> Recipe:
+    # A criterion that it would be harmful to fit this head for can still be measured.
+    if not isinstance(criterion, Criterion):
+        raise TypeError(f"`criterion` must be a criterion such as `DemographicParity()`; got {criterion!r}.")
+    head = recipe.layout.options
+    return replace(recipe, criterion=criterion.for_head(head.task, head.output, recipe.options.favorable_label))
+
+
 def recipe_of(state: HeadState, criterion: Criterion | None, given: Mapping[str, Any]) -> Recipe:
     """The fit's recipe, with the criterion and options that were given in place of its own."""
     fit = fit_of(state)
@@ -72,39 +82,35 @@ def recipe_of(state: HeadState, criterion: Criterion | None, given: Mapping[str,
     stored = {"layout": state.layout.to_dict(), "options": options, "coverage": fit.get("coverage", [])}
     recipe = Recipe.from_dict(stored | {"criterion": None})
     criterion = from_config(fit["criterion"]) if criterion is None else criterion
-    return replace(recipe, criterion=bind_criterion(criterion, state.layout.options, recipe.options))
+    recipe.options.require_suits(state.layout.options)
+    return _measuring(recipe, criterion)
 
 
-def _leave_out_small(problem: Problem, options: FitOptions) -> None:
-    for part in problem.parts:
-        counts = part.row_counts()
-        if len(counts) > 2:
-            part.included.logical_and_(counts.sum(1, keepdim=True) > 0)  # a class that never occurs is no one's cell
-        if options.small_groups == "report":
-            part.included.logical_and_(counts >= max(options.min_group_size, 1))
+def _covered(part: Part, options: FitOptions) -> Part:
+    counts, included = part.row_counts(), part.included
+    if len(counts) > 2:
+        included = included & (counts.sum(1, keepdim=True) > 0)  # a class that never occurs is no one's cell
+    if options.small_groups == "report":
+        included = included & (counts >= max(options.min_group_size, 1))
+    return replace(part, included=included, favorable_label=options.favorable_label)
+
+
+def _with_fitted_groups(attribute: Attribute, recipe: Recipe) -> Attribute:
+    """If this is an attribute of the fit, its groups that have no rows here are listed too, so as to be missed."""
+    fitted = (coverage.labels for coverage in recipe.coverage if set(attribute.labels) <= set(coverage.labels))
+    return attribute.including(min(fitted, key=len, default=()))
 
 
 def problem_afresh(recipe: Recipe, sample: Sample, inputs: MemberInputs | None) -> Problem:
-    """A problem whose coverage is decided on these rows. A group of the fit that has none here is still listed."""
-
-    def known(labels: Any) -> Any:
-        matching: list[Coverage] = sorted(recipe.coverage, key=lambda c: -len(set(c.labels) & set(labels)))
-        same = len(matching) > 0 and 2 * len(set(matching[0].labels) & set(labels)) > len(labels)
-        return matching[0].labels if same else ()
-
+    """A problem whose coverage is decided on these rows."""
     attributes = [
-        [attribute.including(known(attribute.labels)) for attribute in sample.attributes(notion.grouping)]
+        [_with_fitted_groups(attribute, recipe) for attribute in sample.attributes(notion.grouping)]
         for _, notion in recipe.criterion.terms
     ]
     if any(len(attribute.labels) < 2 for term in attributes for attribute in term):
         raise ValueError("`groups` has fewer than two groups, so there is nothing to compare. Pass rows of more.")
-    parts = [
-        replace(part, favorable_label=recipe.options.favorable_label)
-        for part in recipe.criterion.parts(sample, attributes)
-    ]
-    problem = Problem(recipe.layout, recipe.options, recipe.criterion, sample, parts, inputs)
-    _leave_out_small(problem, recipe.options)
-    return problem
+    parts = [_covered(part, recipe.options) for part in recipe.criterion.parts(sample, attributes)]
+    return Problem(recipe.layout, recipe.options, recipe.criterion, sample, parts, inputs)
 
 
 def _given_outputs(baseline: Any, problem: Problem) -> Tensor:
@@ -163,6 +169,6 @@ class Subject:
         """The two under the audited criterion, or under another that reads no covariates."""
         problem = self.problem
         if criterion is not None:
-            recipe = replace(self.recipe, criterion=bind_criterion(criterion, problem.head, problem.options))
+            recipe = _measuring(self.recipe, criterion)
             problem = problem_afresh(recipe, replace(problem.sample, covariates={}), problem.inputs)
         return Trial(problem, 2, self.outputs.__getitem__)

@@ -112,7 +112,8 @@ def _refusal(
     if math.isnan(worst):
         return GoalNotReachable(f"{reason} {why_undefined(problem)}", front, worst, "Add fresh rows of every group.")
     seen = float(problem.measure(fairest.weights, fairest["cutoff"])[name][0])
-    reason += f" The fairest {'' if goal.allow_trivial else 'useful '}head shows a {name} of {seen:.3g} on them, which could be as {side} as {worst:.3g}."
+    head = "The fairest head" if goal.allow_trivial else "The fairest useful head"
+    reason += f" {head} shows a {name} of {seen:.3g} on them, which could be as {side} as {worst:.3g}."
     needed = rows_needed(limits, bound, float(fairest[name][0]), risk, rows)
     best = float(limits.best(bound.on_ratio, risk)[0])
     if (best < bound.value if bound.on_ratio else best > bound.value) or needed <= rows:

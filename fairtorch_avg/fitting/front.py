@@ -185,7 +185,7 @@ class ParetoFront:
     ) -> Figure:
         """Error against gap, with each backbone alone, the best constant and the chosen point.
 
-        A band shows the gap's interval at `confidence`, for each front that holds its rows.
+        A band shows the intervals of gap and error at `confidence`, for each front that holds its rows.
         """
         from .plots import plot_front
 
@@ -298,7 +298,7 @@ class ParetoFront:
             else:
                 pair = self._with_details(point, decision_gap=False)
         record = record_of(self.recipe, self.facts, goal, pair, self.members[self._best_backbone])
-        record |= {"fit": fit_record(self.recipe, goal, self.points), "signatures": self.signatures}
+        record |= {"fit": fit_record(self.recipe, goal, self.points), "earlier_signatures": self._earlier_signatures}
         for message in record["warnings"]:
             warnings.warn(message, FairnessWarning, stacklevel=3)
         self.chosen = Chosen(goal, point)

@@ -18,7 +18,7 @@ _SMALL_GROUP_CONFIDENCE = 0.95
 
 
 def _cell_columns(trial: Trial, cells: Sequence[Cell], figure: str, confidence: float) -> dict[str, Array]:
-    columns = {}
+    columns: dict[str, Array] = {}
     for cell in cells:
         low, high = trial.cell(figure, cell.part, cell.label, cell.group, cell.column).interval(confidence)
         columns |= {f"{figure}_low[{cell.name}]": low, f"{figure}_high[{cell.name}]": high}
@@ -26,7 +26,8 @@ def _cell_columns(trial: Trial, cells: Sequence[Cell], figure: str, confidence: 
 
 
 def interval_columns(problem: Problem, points: Points, confidence: float) -> dict[str, Array]:
-    confidence, trial, columns = read_confidence(confidence), Trial.of(problem, points), {}
+    confidence, trial = read_confidence(confidence), Trial.of(problem, points)
+    columns: dict[str, Array] = {}
     for name, (low, high) in trial.overall(confidence).items():
         columns |= {f"{name}_low": low, f"{name}_high": high}
     for figure in ("rate", "error"):

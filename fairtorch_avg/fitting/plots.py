@@ -35,15 +35,23 @@ def _literal(text: str) -> str:
 
 
 def _band(ax: Axes, front: ParetoFront, confidence: float, colour: str) -> None:
+    """Shade what the points' intervals of gap and error sweep over."""
     if front.problem is None or front.problem.inputs is None:
         return
     points = front.points.take(thinned(front.points, _BAND_POINTS))
-    limits = Trial.of(front.problem, points).limits if len(points) else None
-    if limits is not None:
-        order = np.argsort(points["error"])
-        low, high = limits.interval(False, confidence)
-        label = f"{100 * confidence:g}% interval" + (", optimistic: fitted on these rows" if front.is_in_sample else "")
-        ax.fill_betweenx(points["error"][order], low[order], high[order], color=colour, alpha=0.15, lw=0, label=label)
+    if not len(points):
+        return
+    found = Trial.of(front.problem, points).overall(confidence)
+    (left, right), (bottom, top) = found["gap"], found["error"]
+    if np.isnan(left).any():
+        return
+    between = np.linspace(0, len(points) - 1, 20 * len(points))
+    left, right, bottom, top = (np.interp(between, range(len(points)), end) for end in (left, right, bottom, top))
+    gaps = np.linspace(left.min(), right.max(), 200)
+    covers = (left <= gaps[:, None]) & (gaps[:, None] <= right)
+    low, high = np.where(covers, bottom, np.inf).min(1), np.where(covers, top, -np.inf).max(1)
+    label = f"{100 * confidence:g}% intervals" + (", optimistic: fitted on these rows" if front.is_in_sample else "")
+    ax.fill_between(gaps, low, high, color=colour, alpha=0.15, lw=0, label=label)
 
 
 def plot_front(front: ParetoFront, validation: ParetoFront | None, confidence: float | None, ax: Axes | None) -> Figure:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..criteria.config import describe
+from ..criteria.config import describe, to_config
 from ..options import Goal
 from ..solvers.points import Points
 from .recipe import Recipe
@@ -91,17 +91,17 @@ def record_of(recipe: Recipe, facts: dict[str, Any], goal: Goal, pair: Points, b
 
 def fit_record(recipe: Recipe, goal: Goal, points: Points) -> dict[str, Any]:
     """What an audit needs to know of the fit: its goal, criterion, options and coverage, and a thinned front."""
-    plain = recipe.to_dict()
+    criterion = to_config(recipe.criterion)
     try:
-        json.dumps(plain["criterion"])
+        json.dumps(criterion)
     except TypeError:
-        plain["criterion"] = None  # a user's own notion may hold anything; the audit then asks for it
+        criterion = None  # a user's own notion may hold anything; the audit then asks for it
     shown = points.take(thinned(points, _KEPT_POINTS))
     return {
         "goal": [goal.kind, goal.value],
-        "criterion": plain["criterion"],
-        "options": {name: plain["options"][name] for name in _KEPT_OPTIONS},
-        "coverage": plain["coverage"],
+        "criterion": criterion,
+        "options": {name: getattr(recipe.options, name) for name in _KEPT_OPTIONS},
+        "coverage": [[entry.labels, entry.excluded] for entry in recipe.coverage],
         "front": {name: shown[name].tolist() for name in ("gap", "ratio", "error")},
     }
 
