@@ -15,7 +15,7 @@ from lightning_kit import (
 
 from fairtorch_avg import CalibrationDataModule, DemographicParity, Discrete, fit_front
 
-pytestmark = pytest.mark.filterwarnings("error", LIGHTNING_NOISE[0], "ignore::fairtorch_avg.FairnessWarning")
+pytestmark = pytest.mark.filterwarnings("error", *LIGHTNING_NOISE, "ignore::fairtorch_avg.FairnessWarning")
 INPUTS, TARGET, GROUPS = make_rows(1003)
 
 
@@ -69,7 +69,6 @@ def test_a_frame_fits_as_its_calibration_rows_do():
     torch.testing.assert_close(torch.cat(trainer().predict(module, data)), module.head(INPUTS[data.rows["test"]]))
 
 
-@pytest.mark.filterwarnings(*LIGHTNING_NOISE)
 def test_no_validation_rows():
     module, data = make_module(SCORES), CalibrationDataModule(INPUTS, TARGET, GROUPS, validation_size=0)
     trainer().fit(module, data)
