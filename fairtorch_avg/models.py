@@ -18,7 +18,10 @@ from .predictions import read_corrector
 def _by_name(models: Any, kind: str) -> dict[str, Backbone]:
     if not isinstance(models, Mapping | Sequence | nn.ModuleDict | nn.ModuleList) or isinstance(models, str):
         raise TypeError(f"`{kind}s` must be a list or a dict of models; got {type(models).__name__}. Put it in a list.")
-    named = models.items() if hasattr(models, "items") else ((f"{kind} {i}", model) for i, model in enumerate(models))
+    if isinstance(models, Mapping | nn.ModuleDict):
+        named = list(models.items())
+    else:
+        named = [(f"{kind} {index}", model) for index, model in enumerate(models)]
     return {str(name): model if isinstance(model, Backbone) else Backbone(model) for name, model in named}
 
 
