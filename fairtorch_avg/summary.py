@@ -23,10 +23,10 @@ def _table(rows: list[list[str]]) -> list[str]:
 
 def describe_certificate(certificate: dict[str, Any]) -> str:
     name = "ratio" if certificate["goal"].startswith("min_ratio") else "gap"
-    basis = "exact binomial limits" if certificate["basis"] == "binomial" else "large-sample limits"
+    basis = "each group's exact binomial limits" if certificate["basis"] == "binomial" else "large-sample limits"
     return (
         f"Certified: {certificate['goal']} holds in the population with {100 * certificate['confidence']:g}% "
-        f"confidence, by {basis} on {certificate['rows']:,} fresh rows, where the {name} was "
+        f"confidence, from {basis} on {certificate['rows']:,} fresh rows, where the {name} was "
         f"{_number(certificate[name])} and the error {_number(certificate['error'])}."
     )
 

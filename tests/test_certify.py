@@ -102,6 +102,20 @@ def test_overlap_with_the_calibration_rows_is_refused_but_ties_are_not(front):
     assert tied.summary().record["certificate"]["rows"] == 4000
 
 
+@pytest.mark.parametrize(("shift", "scale"), [(1e9, 1), (0, 1e-9)])
+def test_the_units_of_a_regression_do_not_matter(shift, scale):
+    def certified(shift, scale, seed):
+        old, new = (
+            (p * scale + shift, y * scale + shift, g) for p, y, g in (rows(3000, s, SCENARIOS[4]) for s in (0, seed))
+        )
+        head = fit_front(*old, DemographicParity(), **SCENARIOS[4].options()).certify(*new, max_gap=0.2 * scale)
+        return head.summary().record["certificate"]["gap"] / scale
+
+    assert certified(shift, scale, 1) == pytest.approx(certified(0, 1, 1), rel=1e-3)
+    with pytest.raises(ValueError, match="calibration rows"):
+        certified(shift, scale, 0)
+
+
 def test_too_few_rows_are_named_with_a_number_that_would_do(front):
     with pytest.raises(GoalNotReachable, match="rows are too few") as refusal:
         front.certify(*rows(300, 1), max_gap=0.05)

@@ -25,7 +25,7 @@ from .extra_metrics import Metrics, metric_columns
 from .interval_columns import OPTIMISTIC, interval_columns, with_small_groups
 from .recipe import Data, Recipe
 from .record import FairnessWarning, fit_record, record_of
-from .selection import choose
+from .selection import choose, is_trivial
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -137,6 +137,11 @@ class ParetoFront:
         problem = self.require_problem()
         detailed = with_details(problem, Points.join(self._baseline, points), decision_gap=decision_gap)
         return with_small_groups(problem, detailed, self.facts["cells"])
+
+    @property
+    def useful_points(self) -> Points:
+        """The points without those that are fair only as a constant is."""
+        return self.points.take(~is_trivial(self, self.points))
 
     @property
     def is_in_sample(self) -> bool:
@@ -298,7 +303,10 @@ class ParetoFront:
             else:
                 pair = self._with_details(point, decision_gap=False)
         record = record_of(self.recipe, self.facts, goal, pair, self.members[self._best_backbone])
-        record |= {"fit": fit_record(self.recipe, goal, self.points), "earlier_signatures": self._earlier_signatures}
+        record |= {
+            "fit": fit_record(self.recipe, goal, self.useful_points),
+            "earlier_signatures": self._earlier_signatures,
+        }
         for message in record["warnings"]:
             warnings.warn(message, FairnessWarning, stacklevel=3)
         self.chosen = Chosen(goal, point)

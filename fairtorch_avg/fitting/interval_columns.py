@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ..evidence.intervals import Trial, read_confidence
 from ..solvers.points import Array, Points
 from ..solvers.problem import Problem
@@ -28,7 +30,8 @@ def _cell_columns(trial: Trial, cells: Sequence[Cell], figure: str, confidence: 
 def interval_columns(problem: Problem, points: Points, confidence: float) -> dict[str, Array]:
     confidence, trial = read_confidence(confidence), Trial.of(problem, points)
     columns: dict[str, Array] = {}
-    for name, (low, high) in trial.overall(confidence).items():
+    for name, ends in trial.overall(confidence).items():
+        low, high = np.where(np.isnan(points[name]), np.nan, ends)
         columns |= {f"{name}_low": low, f"{name}_high": high}
     for figure in ("rate", "error"):
         columns |= _cell_columns(trial, list_cells(problem), figure, confidence)

@@ -38,7 +38,7 @@ def _band(ax: Axes, front: ParetoFront, confidence: float, colour: str) -> None:
     """Shade what the points' intervals of gap and error sweep over."""
     if front.problem is None or front.problem.inputs is None:
         return
-    points = front.points.take(thinned(front.points, _BAND_POINTS))
+    points = thinned(front.useful_points, _BAND_POINTS)
     if not len(points):
         return
     found = Trial.of(front.problem, points).overall(confidence)

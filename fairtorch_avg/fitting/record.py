@@ -96,7 +96,7 @@ def fit_record(recipe: Recipe, goal: Goal, points: Points) -> dict[str, Any]:
         json.dumps(criterion)
     except TypeError:
         criterion = None  # a user's own notion may hold anything; the audit then asks for it
-    shown = points.take(thinned(points, _KEPT_POINTS))
+    shown = thinned(points, _KEPT_POINTS)
     return {
         "goal": [goal.kind, goal.value],
         "criterion": criterion,
@@ -106,11 +106,11 @@ def fit_record(recipe: Recipe, goal: Goal, points: Points) -> dict[str, Any]:
     }
 
 
-def thinned(points: Points, count: int) -> Any:
-    """The positions of at most `count` points that span the front, in order of their gap."""
+def thinned(points: Points, count: int) -> Points:
+    """At most `count` points that span the front, in order of their gap."""
     defined = np.flatnonzero(~np.isnan(points["gap"]))
     order = defined[np.argsort(points["gap"][defined], kind="stable")]
-    return order[np.linspace(0, len(order) - 1, min(count, len(order))).round().astype(int)]
+    return points.take(order[np.linspace(0, len(order) - 1, min(count, len(order))).round().astype(int)])
 
 
 def helps_a_group(cells: list[dict[str, Any]], groups: list[dict[str, Any]]) -> bool:
