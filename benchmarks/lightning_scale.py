@@ -31,11 +31,13 @@ def make_batch(rows: int, features: int) -> tuple[Tensor, Tensor, Tensor]:
     return inputs, (inputs[:, :8].sum(1) + torch.randn(rows) > 1).long(), groups
 
 
-def fit(backbones: list[Any], batches: Iterable[Any], output: str, **options: Any) -> None:
+def fit(backbones: list[Any], batches: Iterable[Any], output: str, **options: Any) -> float:
+    """The CPU seconds of `Trainer.fit`."""
     head = FairAveragingHead(backbones, task="binary", output=output, from_logits=True)
     module = FairAveragingModule(head, DemographicParity(), max_gap=0.02, allow_trivial=True, **options)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    L.Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(module, batches)
+    trainer = L.Trainer(max_epochs=1, accelerator="cpu", **quiet)
+    return cpu_seconds(lambda: trainer.fit(module, batches))
 
 
 def cpu_seconds(job: Callable[[], object]) -> float:
@@ -69,7 +71,7 @@ def measure_time(hidden: int) -> None:
                 net(inputs)
 
     for output in ("score", "decision"):
-        pairs = [(cpu_seconds(bare), cpu_seconds(lambda o=output: fit(nets, loader, o))) for _ in range(6)][1:]
+        pairs = [(cpu_seconds(bare), fit(nets, loader, output)) for _ in range(6)][1:]
         alone, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
         print(f"{output}: bare loop {alone:.3f} s, Trainer.fit {ours:.3f} s, ratio {ours / alone:.2f}")
 
@@ -87,7 +89,7 @@ def measure_memory(rows: int, stream: bool, output: str) -> None:
 
     fit(backbones, batches(2000), output, keep_rows=not stream)  # loads every library
     before = peak_megabytes()
-    seconds = cpu_seconds(lambda: fit(backbones, batches(rows), output, keep_rows=not stream))
+    seconds = fit(backbones, batches(rows), output, keep_rows=not stream)
     print(
         f"{rows:,} rows, {rows * 32 / 1e6:,.0f} MB of predictions: peak {peak_megabytes():,.0f} MB, "
         f"{peak_megabytes() - before:,.0f} MB above a fit of 2,000 rows; {seconds:.1f} s"

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
 
 from fairtorch_avg.backbones import Backbone, frozen
 from fairtorch_avg.criteria import Criterion, DemographicParity

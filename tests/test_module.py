@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from fairtorch_avg.callbacks import ParetoFrontLogger
 from lightning.pytorch import Callback
 from lightning.pytorch.plugins.precision import MixedPrecision
 from lightning_kit import (
@@ -35,7 +36,6 @@ from fairtorch_avg import (
     GoalNotReachable,
     fit_front,
 )
-from fairtorch_avg.callbacks import ParetoFrontLogger
 
 pytestmark = pytest.mark.filterwarnings(*LIGHTNING_NOISE, "ignore::fairtorch_avg.FairnessWarning")
 ROWS, FRESH = make_rows(), make_rows(500, seed=1)
@@ -98,7 +98,7 @@ def test_validate_test_and_predict_use_the_heads_real_output():
 
 def test_without_a_goal_the_head_waits_and_select_moves_it():
     module = fitted(max_gap=None)
-    with pytest.raises(RuntimeError, match="module.select"):
+    with pytest.raises(RuntimeError, match=r"module\.select"):
         module.head(ROWS[0])
     for goal in (0.1, 0.02):
         assert module.select(max_gap=goal) is module.head
@@ -335,3 +335,18 @@ def test_figures_are_nan_while_the_head_has_no_weights():
     run = trainer()
     run.fit(make_module(), loader(*ROWS), loader(*FRESH))
     assert math.isnan(run.callback_metrics["validation/gap"])
+
+
+def test_a_resampling_loader_is_flagged_and_certifies_nothing():
+    balanced = loader(*ROWS, sampler=torch.utils.data.WeightedRandomSampler(1.0 + ROWS[1], 600))
+    with pytest.warns(FairnessWarning, match="met on that draw"):
+        trainer().fit(make_module(SCORES), balanced)
+    with pytest.raises(ValueError, match="each validation row once"):
+        trainer().fit(make_module(SCORES, max_gap=0.3, confidence=0.9), loader(*FRESH), balanced)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
+def test_workers_that_each_read_everything_are_refused():
+    stream = Stream(inputs=ROWS[0], target=ROWS[1], groups=ROWS[2])
+    with pytest.raises(ValueError, match="get_worker_info"):
+        trainer().fit(make_module(SCORES), torch.utils.data.DataLoader(stream, batch_size=None, num_workers=2))

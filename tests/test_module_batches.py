@@ -200,7 +200,7 @@ def test_a_group_without_positives_is_named_under_equalized_odds():
 
 def test_the_ratio_is_of_the_favourable_outcome():
     module = fit(loader(INPUTS, TARGET, GROUPS), DECISIONS | {"group_aware": True}, min_ratio=0.8, favorable_label=0)
-    approvals = [1 - float(module.head(INPUTS, GROUPS)[GROUPS == group].double().mean()) for group in (0, 1)]
+    approvals = [1 - float(module.head(INPUTS, GROUPS)[group == GROUPS].double().mean()) for group in (0, 1)]
     assert 0.8 <= min(approvals) / max(approvals) < 0.9
     for unknown in ([2], ["0"]):
         with pytest.raises(ValueError, match="knows 0, 1"):

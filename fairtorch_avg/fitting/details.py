@@ -13,7 +13,7 @@ from torch import Tensor
 from ..criteria import Parity
 from ..criteria.part import Part
 from ..members import finish_scores
-from ..solvers.moments import squared_errors
+from ..solvers.moments import chunks, squared_errors
 from ..solvers.points import Array, Points, to_array
 from ..solvers.problem import Problem
 
@@ -58,10 +58,24 @@ def _quotient(numerator: Tensor, denominator: Tensor) -> Array:
     return to_array(torch.where(denominator > 0, numerator / denominator, math.nan))
 
 
+def _score_errors(problem: Problem, index: int, coefficients: Tensor) -> Tensor:
+    """The summed squared errors of linear scores in a part's marginal cells, without holding any for all rows."""
+    if problem.inputs is None:
+        grams = problem.moments.parts[index].grams
+        assert grams is not None
+        return squared_errors(grams, coefficients)[..., None]
+
+    def summed(rows: slice) -> Tensor:
+        residuals = problem.features(rows).scores(coefficients) - problem.sample.outcomes(rows)
+        return problem.parts[index].marginal_cells.sums(residuals.square_().sum(-1, keepdim=True), rows)
+
+    return torch.stack([summed(rows) for rows in chunks(problem.sample.size, problem.loading.shape[1])]).sum(0)
+
+
 def _group_figures(problem: Problem, points: Points) -> dict[str, Array]:
     """Per part, `(heads, labels, 1, groups, K)` rates and errors."""
     coefficients, figures = problem.coefficients(points.weights), {}
-    if problem.inputs is not None:
+    if not problem.is_summable:
         outputs = problem.outputs(points.weights, points["cutoff"])[0]
         errors = problem.row_errors(outputs)[..., None]
     for index, part in enumerate(problem.parts):
@@ -74,8 +88,7 @@ def _group_figures(problem: Problem, points: Points) -> dict[str, Array]:
             rates = cells.sums(numerator)
         else:
             rates = cells.sums(outputs)
-        grams = problem.moments.parts[index].grams if problem.inputs is None else None
-        summed_errors = cells.sums(errors) if grams is None else squared_errors(grams, coefficients)[..., None]
+        summed_errors = _score_errors(problem, index, coefficients) if problem.is_summable else cells.sums(errors)
         figures[f"rate {index}"] = _quotient(rates, cells.mass if denominator is None else cells.sums(denominator))
         figures[f"error {index}"] = _quotient(summed_errors, cells.mass)
     return figures

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 import warnings
 from dataclasses import asdict, dataclass
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from lightning.fabric.utilities.apply_func import apply_to_collection, move_data_to_device
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
@@ -26,12 +25,14 @@ from ..head_state import HeadState
 from ..options import GOALS, Goal
 from . import trainer_control as control
 from .batches import Batch, collated_columns, inputs_and_groups
+from .checkpoints import Source, module_state, read_checkpoint
 from .passes import Pass
 from .plan import Plan
 from .rows import RowStore
 
 _FIGURES = ("error", "gap", "ratio")
 _NO_BATCH = "The calibration loader gave this process no batch, so nothing was fitted. Check its length."
+_RESAMPLED = "loader's `sampler` draws rows unevenly or with replacement. Use a loader without it."
 _UNCERTIFIED = (
     "`confidence` needs one whole pass over validation rows, but {}, so nothing was certified. Pass a validation "
     "loader without `drop_last`, and leave `limit_val_batches` and `check_val_every_n_epoch` at their defaults."
@@ -175,6 +176,13 @@ class FairAveragingModule(LightningModule):
             self.head.models = models
             loan.give_back()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this twice around every hook, and nn.Module's checks would be a tenth of a small batch's time.
+        if name == "_current_fx_name":
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def configure_optimizers(self) -> list[Any]:
         return []
 
@@ -263,6 +271,9 @@ class FairAveragingModule(LightningModule):
                 "stop may have left others out. The goal is met on the rows used."
             )
             warnings.warn(message, FairnessWarning, stacklevel=1)
+        if current.shard.resamples:
+            message = f"The calibration {_RESAMPLED} The goal is met on that draw, and may not be on the data set."
+            warnings.warn(message, FairnessWarning, stacklevel=1)
         recipe = Recipe(layout_of(self.head, current.corrector_widths), self.plan.options, self.plan.criterion)
         self.front = self.plan.solve(*current.store.calibrate(recipe, current.shard))
         self.validation_front = self.test_front = None
@@ -328,6 +339,8 @@ class FairAveragingModule(LightningModule):
         certifies = name == "validation" and self.plan.confidence is not None
         if certifies and current.was_cut_short(control.has_no_limit(self.trainer.limit_val_batches)):
             raise ValueError(_UNCERTIFIED.format(f"the pass was cut short at {current.rows:,} rows"))
+        if certifies and current.shard.resamples:
+            raise ValueError(f"`confidence` needs each validation row once, but that {_RESAMPLED}")
         with torch.inference_mode(False), torch.no_grad():
             return front.on(current.store.on_fresh(front.recipe, current.shard), name)
 
@@ -387,7 +400,7 @@ class FairAveragingModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._fit is not None:
-            saved = _own_state(checkpoint)
+            saved = module_state(checkpoint)
             self._fit.resumed = (
                 saved["finished"] and saved["front"] is not None and saved["plan"] == self.plan.to_dict()
             )
@@ -398,7 +411,7 @@ class FairAveragingModule(LightningModule):
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
         cls,
-        checkpoint_path: Any | IO[bytes],
+        checkpoint_path: Source,
         map_location: Any = None,
         *,
         backbones: ModelList | None = None,
@@ -414,12 +427,8 @@ class FairAveragingModule(LightningModule):
         """
         if backbones is None:
             raise TypeError("`backbones` is required, since a checkpoint does not hold them. Pass the same models.")
-        if hasattr(checkpoint_path, "read"):
-            checkpoint = torch.load(checkpoint_path, "cpu", weights_only=weights_only)
-        else:
-            with get_filesystem(checkpoint_path).open(checkpoint_path, "rb") as file:
-                checkpoint = torch.load(file, "cpu", weights_only=weights_only)
-        saved = _own_state(checkpoint)
+        checkpoint = read_checkpoint(checkpoint_path, weights_only)
+        saved = module_state(checkpoint)
         head = FairAveragingHead(backbones, correctors=correctors, **saved["head"])
         head.verify = verify
         goal = {name: arguments.pop(name) for name in (*GOALS, "allow_trivial") if name in arguments}
@@ -429,10 +438,3 @@ class FairAveragingModule(LightningModule):
         if goal:
             module.select(**goal)
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
-
-
-def _own_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    state = checkpoint.get("state_dict", {}).get("_extra_state")
-    if not isinstance(state, dict) or "plan" not in state:
-        raise ValueError("This is not a checkpoint of a FairAveragingModule. Pass one that its Trainer wrote.")
-    return state

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -39,6 +40,7 @@ class Pass(Generic[Store]):
         if correctors:
             self.corrector_widths = [columns.shape[1] for columns in correctors]
             table[CORRECTORS] = torch.cat([columns.to(preds.device) for columns in correctors], 1)
+        self.shard.require_split_among_workers(preds, self.batches)
         table = self.shard.without_padding(table, self.batches)
         self.batches += 1
         if rows := table[PREDS].shape[0]:
@@ -67,8 +69,6 @@ class Pass(Generic[Store]):
 
     def was_cut_short(self, reached_end: bool) -> bool:
         """Whether some process left rows out. `reached_end` answers for a loader that has no length."""
-        try:
-            reached_end = self.batches >= len(self.loader)
-        except (TypeError, NotImplementedError):
-            pass
+        if (length := sized_len(self.loader)) is not None:
+            reached_end = self.batches >= length
         return self.shard.any(not reached_end or self.shard.dropped_items)

@@ -11,7 +11,7 @@ import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
 from torch import Tensor, distributed
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 
 from ..inputs import encode_labels
 from .batches import PREDS, Table
@@ -31,6 +31,7 @@ class Shard:
         self.is_managed = self.processes == 1 or self._sampler is not None or hasattr(loader, "splits_itself")
         self._padded_batch = self._find_padding()
         self._checksum: Tensor | int = 0
+        self._first_preds: Tensor | None = None
 
     def _find_padding(self) -> int | None:
         """The batch that ends in a repeated item. A `DistributedSampler` gives each process one at most, last."""
@@ -63,6 +64,25 @@ class Shard:
             return False
         sized = hasattr(batches.sampler, "__len__")
         return batches.drop_last and (not sized or len(batches.sampler) % batches.batch_size > 0)  # type: ignore[arg-type]
+
+    @property
+    def resamples(self) -> bool:
+        """Whether the rows are a draw from the data set, as in a training loader that balances classes."""
+        sampler = getattr(self._loader, "sampler", None)
+        sampler = getattr(sampler.dataset, "_sampler", None) if isinstance(sampler, DistributedSampler) else sampler
+        return isinstance(sampler, WeightedRandomSampler) or getattr(sampler, "replacement", False)
+
+    def require_split_among_workers(self, preds: Tensor, batch_index: int) -> None:
+        """Workers take turns, so if each reads all of an iterable data set, the first two batches are the same."""
+        if batch_index > 1 or getattr(self._loader, "num_workers", 0) < 2:
+            return
+        first, self._first_preds = self._first_preds, preds
+        comparable = isinstance(self._loader.dataset, IterableDataset) and len(preds) >= 8
+        if comparable and first is not None and torch.equal(first, preds) and (preds != preds[0]).any():
+            raise ValueError(
+                "Each of the loader's `num_workers` yields the same rows, which would count several times. Split the "
+                "iterable data set by `torch.utils.data.get_worker_info()`, or use one worker."
+            )
 
     def note(self, chunk: Table) -> None:
         """Add rows to sums that do not depend on their order, by which `require_distinct` knows them again."""

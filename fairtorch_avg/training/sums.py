@@ -56,11 +56,11 @@ class SummedSample(Sample):
     totals: Totals
 
     @property
-    def total(self) -> float:  # type: ignore[override]
+    def total(self) -> float:
         return self.totals.weight
 
     @property
-    def rows_per_weight(self) -> float:  # type: ignore[override]
+    def rows_per_weight(self) -> float:
         return rows_per_weight(self.totals.weight, self.totals.squares, self.totals.whole)
 
     @property
@@ -75,7 +75,7 @@ class SummedPart(Part):
     grouped: float
 
     @property
-    def marginal_cells(self) -> Cells:  # type: ignore[override]
+    def marginal_cells(self) -> Cells:
         return self.marginal
 
     def row_counts(self) -> Tensor:
@@ -201,7 +201,7 @@ class SumStore:
         found = [entry for entry in shard.gather((self._tally, self._outlines, self._columns)) if entry[0] is not None]
         require_same_columns([columns for *_, columns in found])
         _, self._outlines, self._columns = found[0]
-        tally: Tally = reduce(add, (entry[0] for entry in found))
+        tally = reduce(add, [tally for tally, *_ in found if tally is not None])
         if not tally.totals.weight > 0:
             raise ValueError("`sample_weight` is zero for all rows. Pass rows that have weight.")
         return tally
@@ -215,7 +215,7 @@ class SumStore:
         # With no group in any row, this drops the stand-in's cells.
         sums = [part if labels else part.placed([], 0) for part, labels in zip(tally.parts, tally.labels, strict=True)]
         entries = zip(self._outlines, tally.labels, sums, tally.grouped, strict=True)
-        return [outline.part(self._criterion, sample, *entry) for outline, *entry in entries]
+        return [outline.part(self._criterion, sample, labels, own, weight) for outline, labels, own, weight in entries]
 
     def _problem(self, recipe: Recipe, tally: Tally, parts: list[Part]) -> Problem:
         moments = Moments(tally.gram, tuple(PartSums(sums.local, sums.marginal, sums.grams) for sums in tally.parts))

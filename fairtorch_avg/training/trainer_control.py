@@ -22,8 +22,8 @@ class Loan:
                 f"`strategy` is {type(strategy).__name__}, but a head has no large parameters to shard. "
                 'Use one device, or strategy="ddp".'
             )
-        self._trainer = trainer
-        self._precision, self._log_interval = strategy.precision_plugin, trainer.log_every_n_steps
+        self._trainer: Any = trainer
+        self._precision, self._log_interval = strategy.precision_plugin, self._trainer.log_every_n_steps
         self._homes = [
             (module, tensor.device)
             for model in models
@@ -34,7 +34,7 @@ class Loan:
         # A half-precision plugin rounds each batch before any hook sees it.
         strategy.precision_plugin = Precision()
         # Nothing is logged per step, so Lightning's warning about few batches would mislead.
-        trainer.log_every_n_steps = 1
+        self._trainer.log_every_n_steps = 1
 
     def restore_log_interval(self) -> None:
         self._trainer.log_every_n_steps = self._log_interval
