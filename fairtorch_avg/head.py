@@ -114,7 +114,9 @@ class FairAveragingHead(nn.Module):
     ) -> Self:
         head = cls(backbones, correctors=correctors, **asdict(state.layout.options))
         head.verify = verify
-        head.set_extra_state(state.to_dict())
+        if head.models is not None:
+            head.models.match(state.layout, verify)
+        head.adopt(state)
         return head
 
     @classmethod

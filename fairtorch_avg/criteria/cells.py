@@ -68,10 +68,10 @@ class Cells:
     def sums(self, values: Tensor, rows: Rows = ALL) -> Tensor:
         return self.finish(self.accumulate(values, rows))
 
-    def histogram(self, values: Tensor, column: Tensor, width: int, rows: Rows = ALL) -> Tensor:
-        """As `sums`, for a `(rows, width)` matrix whose one entry per row is `values`, at `column`."""
-        products = [values, *(values * factor for factor in self._factors(rows, values.dtype))]
-        return self.finish(torch.cat([self.placement.add_by_column(p, column, width, rows) for p in products], -1))
+    def histogram(self, column: Tensor, width: int) -> Tensor:
+        """As `sums`, for the one-hot matrix of each row's `column` below `width`."""
+        factors = [None, *self._factors(ALL, torch.float64)]
+        return self.finish(torch.cat([self.placement.add_by_column(f, column, width) for f in factors], -1))
 
     def support(self, mass: Tensor) -> Tensor:
         """How far, from 0 to 1, a cell of this mass can be compared. Kernel windows fade in, to mute the tails."""

@@ -49,6 +49,6 @@ def noisy_means(cells: Cells, numerator: Tensor, denominator: Tensor | None) -> 
     deviation = (pooled * spread).clamp(min=0).sqrt()
     # Draws go to groups by their rank in noise, so that names do not matter.
     rank = deviation.argsort(-2).argsort(-2)
-    draws = max(min(2000, 500_000 // (deviation.numel() * deviation.shape[-2])), 2)
+    draws = max(min(2000, 40_000 // (deviation.numel() * deviation.shape[-2])), 8)
     noise = torch.randn(draws, *deviation.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     return noise.to(deviation.device).gather(-2, rank.expand_as(noise)) * deviation, mass

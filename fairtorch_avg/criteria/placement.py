@@ -45,6 +45,15 @@ def scatter_rows(values: Tensor, index: Tensor, weight: Tensor | None, size: int
     return sums.reshape(*lead, width, size).transpose(-1, -2)
 
 
+def tally(index: Tensor, weight: Tensor | None, size: int) -> Tensor:
+    """The float64 weight at each index. A weighted `bincount` is refused on CUDA when a run must be deterministic."""
+    return (
+        index.bincount(minlength=size).double()
+        if weight is None
+        else weight.new_zeros(size).scatter_add_(0, index, weight)
+    )
+
+
 @dataclass(frozen=True)
 class Placement:
     """Each row's cells, `(n, slots)`, in a table of `shape` (labels, strata, groups).
@@ -82,11 +91,14 @@ class Placement:
         inside = index.new_ones(()).expand_as(index) if self.share is None else self.share.flatten().long()
         return index.new_zeros(math.prod(self.shape)).scatter_add_(0, index, inside)
 
-    def add_by_column(self, values: Tensor, column: Tensor, width: int, rows: Rows = ALL) -> Tensor:
-        """As `add`, for a `(rows, width)` matrix whose one entry per row is `values`, at `column`."""
-        index = self.index[rows] * width + column[:, None]
-        sums = scatter_rows(values[:, None], index, self.slot_weights(rows), math.prod(self.shape) * width)
-        return sums.reshape(*self.shape, width)
+    def add_by_column(self, values: Tensor | None, column: Tensor, width: int) -> Tensor:
+        """As `add`, for an `(n, width)` matrix whose one entry per row is `values` (or 1), at `column`."""
+        weight = self.slot_weights()
+        if values is not None:
+            weight = values[:, None].expand_as(self.index) if weight is None else values[:, None] * weight
+        index = column[:, None].add(self.index, alpha=width).flatten()
+        size = math.prod(self.shape) * width
+        return tally(index, None if weight is None else weight.flatten(), size).reshape(*self.shape, width)
 
     def smooth(self, sums: Tensor, power: int = 1) -> Tensor:
         if self.grid is None:
@@ -127,8 +139,9 @@ class QueryPlacement(Placement):
                 sums[..., cell, :, :] += kernel.to(values.dtype) @ values[..., chunk, :]
         return sums.unflatten(-3, (labels, groups)).transpose(-2, -3)
 
-    def add_by_column(self, values: Tensor, column: Tensor, width: int, rows: Rows = ALL) -> Tensor:
-        return self.add(values.new_zeros(len(values), width).scatter_(1, column[:, None], values[:, None]), rows)
+    def add_by_column(self, values: Tensor | None, column: Tensor, width: int) -> Tensor:
+        entries = torch.nn.functional.one_hot(column, width).double()
+        return self.add(entries if values is None else entries * values[:, None])
 
     def stratum_weights(self, mass: Tensor) -> Tensor:
         return self.query_weights

@@ -123,7 +123,10 @@ def with_details(problem: Problem, points: Points, *, decision_gap: bool = True)
         found = _group_figures(problem, chosen) | _conditional_figures(problem, chosen)
         return found | (_decision_gap(problem, chosen) if decision_gap else {})
 
-    found = problem.in_batches(columns, len(points), on_rows=problem.inputs is not None)
+    conditional = any(part.is_conditional for part in problem.parts)
+    found = problem.in_batches(
+        columns, len(points), on_rows=problem.inputs is not None and (decision_gap or conditional)
+    )
     cells = list_cells(problem)
     rates = {f"rate[{c.name}]": found[f"rate {c.part}"][:, c.label, 0, c.group, c.column] for c in cells}
     errors = {f"error[{c.name}]": found[f"error {c.part}"][:, c.label, 0, c.group, 0] for c in cells}

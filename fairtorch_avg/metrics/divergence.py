@@ -46,9 +46,7 @@ class Divergence(DistributionParity):
         if self.distance not in ("tv", "kl"):
             return super().between(part, entries, values)
         edges = self._edges(part, values)
-        counts = part.cells.histogram(
-            torch.ones_like(values), torch.bucketize(values.contiguous(), edges), len(edges) + 1
-        )
+        counts = part.cells.histogram(torch.bucketize(values.contiguous(), edges), len(edges) + 1)
         first, second = pairs(divide(counts, part.cells.mass))
         if self.distance == "tv":
             return (first - second).abs().sum(-1) / 2

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,9 +14,9 @@ from ..criteria.contrast import Bound, Means
 from ..criteria.part import Part
 from ..members import finish_scores
 from ..sample import ALL, Rows
+from .confusion import statistic_terms
 from .cuts import LinearMeans
-from .errors import row_errors
-from .points import Array, Evaluation, Points, to_array
+from .points import Array, Points, to_array
 from .problem import Problem
 
 _BAND = 0.5  # of the margins' standard deviation
@@ -26,63 +25,43 @@ _SWEEP_VALUES = 200_000
 _PLAIN_STEPS = 6
 
 
-def _terms(part: Part, preds: Tensor, target: Tensor) -> list[Tensor]:
-    assert isinstance(part.notion, Parity)
-    return [term for term in part.notion.terms_of(preds, target) if term is not None]
-
-
 class Lines:
-    """Measures the heads `start + t / (1 - t) * step`, for `t` from 0 to `reach`: 1/2 ends at `start + step`."""
+    """Measures the heads `start + t / (1 - |t|) * step` at even values of `t`; 1/2 is `start + step`."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.is_exact = problem.members.width == 1 and problem.head.positive_rate is None
 
-    @cached_property
-    def _cases(self) -> tuple[Tensor, Tensor]:
-        """The four (decision, target) pairs, as two columns."""
-        cases = self.problem.loading.new_tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
-        return cases[:, :1], cases[:, 1:]
-
-    @cached_property
-    def _labels(self) -> Tensor:
-        return self.problem.sample.require_target().long()
-
     def measure(
-        self, start: Array, step: Array, reach: float = 0.5, steps: int = 64, bound: Bound | None = None
+        self,
+        start: Array,
+        step: Array,
+        span: tuple[float, float] = (0, 0.5),
+        steps: int = 64,
+        bound: Bound | None = None,
     ) -> Points:
-        problem = self.problem
-        steps = min(steps, max(_SWEEP_VALUES // problem.table_size, 8)) if self.is_exact else _PLAIN_STEPS
-        t = np.linspace(0, reach, steps + 1)
-        weights = start + (t / (1 - t))[:, None] * step
+        problem, (low, high) = self.problem, span
+        steps = min(steps, max(_SWEEP_VALUES // problem.table_size // 2 * 2, 8))
+        steps = steps if self.is_exact else _PLAIN_STEPS * (1 + (low < 0))
+        t = np.linspace(low, high, steps + 1)
+        weights = start + (t / (1 - np.abs(t)))[:, None] * step
         weights = weights.clip(0) if problem.head.nonnegative else weights
         weights /= weights.sum(1, keepdims=True)
         if not self.is_exact:
             return problem.measure(weights, bound=bound)
-        # Each row flips once at most, so a histogram of where gives every head in one pass.
+        # Each row flips once along the whole line, so a histogram of where gives every head in one pass.
         margin, change = problem.scores(np.stack([start, step]))[..., 0]
-        margin = margin - problem.head.threshold
-        positive = margin > 0
-        flip = (margin / (margin - change)).mul_(steps / reach).clamp_(max=steps)
-        flip = flip.masked_fill_(positive == (change > 0), steps).long()
-        column = flip.mul_(4).add_(self._labels).add_(positive, alpha=2)
-        width = 4 * (steps + 1)
+        margin -= problem.head.threshold + 1e-13  # a score on the cut-off is a decision of 0
+        falls = change.signbit()
+        flip = margin.div_(margin.abs().copysign_(change).add_(change))
+        flip = flip.add_(low).mul_(-steps / (high - low)).add_(1).clamp_(0, steps + 1).long()
+        codes = flip.mul_(4).add_(problem.confusion.labels).add_(falls, alpha=2)
 
-        def counts(histogram: Tensor) -> Tensor:
-            """`(heads, ..., cases)` from `(..., flip * first decision * target)`."""
-            table = histogram.unflatten(-1, (steps + 1, 4)).movedim(-2, 0)
-            running = table.cumsum(0)
-            flipped = running - table
-            return running[-1] - flipped + flipped.roll(2, -1)
+        def by_head(histogram: Tensor) -> Tensor:
+            flipped = histogram.unflatten(-1, (steps + 2, 4)).movedim(-2, 0).cumsum(0)
+            return flipped[-1] - flipped[:-1] + flipped[:-1].roll(2, -1)
 
-        overall = counts(column.bincount(problem.sample.weight, minlength=width).double())
-        error = overall @ row_errors(*self._cases, problem.head, "squared") / problem.sample.total
-        ones = margin.new_ones(()).expand(len(margin))
-        comparisons = []
-        for part in problem.parts:
-            table = counts(part.cells.histogram(ones, column, width))
-            comparisons.append(problem.compare_sums(part, *(table @ term for term in _terms(part, *self._cases))))
-        return problem.points(weights, Evaluation(error, problem.parts, comparisons).columns(bound))
+        return problem.points(weights, problem.confusion.evaluate([codes], 4 * (steps + 2), by_head).columns(bound))
 
 
 @dataclass(frozen=True)
@@ -124,11 +103,13 @@ class Boundary:
                 width *= 2
             rows = (near if problem.sample.weight is None else near & (problem.sample.weight > 0)).nonzero()[:, 0]
             density = (1 - distance[rows] / width) / width
+        features, coefficients = problem.features(rows), problem.coefficients(directions)
         if classes == 1:
             winner, loser = torch.ones_like(density[:, None]), torch.zeros_like(density[:, None])
+            slopes = features.scores(coefficients)[..., 0].T
         else:
             winner, loser = torch.eye(classes, dtype=scores.dtype, device=scores.device)[top.indices[rows]].unbind(1)
-        slopes = problem.features(rows).along(winner - loser) @ problem.coefficients(directions).T
+            slopes = features.along(winner - loser) @ coefficients.T
         if problem.head.positive_rate is not None:
             # The cut-off follows the scores at the boundary.
             mass = density if problem.sample.weight is None else density * problem.sample.weight[rows]
@@ -149,7 +130,9 @@ class Boundary:
         sums = [cells.sums(term) for term in part.notion.row_terms(part, self.decisions) if term is not None]
         flows = (self.slopes * self.density[:, None]).T
         changes = []
-        for won, lost in zip(_terms(part, self.winner, outcomes), _terms(part, self.loser, outcomes), strict=True):
+        for won, lost in zip(
+            statistic_terms(part, self.winner, outcomes), statistic_terms(part, self.loser, outcomes), strict=True
+        ):
             batches = flows.split(max((1 << 22) // max(won.numel(), 1), 1))
             changes.append(torch.cat([cells.sums(batch[..., None] * (won - lost), self.rows) for batch in batches]))
         at = self.problem.compare_sums(part, *sums)

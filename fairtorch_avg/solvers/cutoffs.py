@@ -48,23 +48,21 @@ class GroupCutoffs:
         self._slopes = slope * (np.array(_TILTS if len(self._labels) == 2 and count > 1 else _TILTS[:1]) - 1)
 
         placement = place(sample, part.attribute, Levels(sample.require_target().long(), 2))
-        cost = problem.head.threshold - problem.outcomes[:, 0]  # of deciding 1 instead of 0
         cuts, tables = [], []
         for tilt in self._slopes:
-            ranked = scores + tilt * mean
+            ranked = scores.add(mean, alpha=tilt)
             low, high = (
                 float(end) for end in (ranked if sample.weight is None else ranked[sample.weight > 0]).aminmax()
             )
             # The uneven overhang keeps cut-offs off the round numbers at which scores tie.
             step = (high - low + 1e-6) / (_CUTS - math.pi)
-            bins = ((high - ranked) / step + math.e / 2).long().clamp_(0, _CUTS - 1)
+            bins = ranked.sub_(high + step * math.e / 2).div_(-step).long().clamp_(0, _CUTS - 1)
             cuts.append(high - (np.arange(_CUTS) + 1 - math.e / 2) * step)
-            tables.append(
-                [placement.add_by_column(v, bins, _CUTS)[:, 0].cumsum(-1) for v in (torch.ones_like(cost), cost)]
-            )
-        positives, costs = (to_array(torch.cat(table, -1)) for table in zip(*tables, strict=True))
+            tables.append(placement.add_by_column(None, bins, _CUTS)[:, 0].cumsum(-1))
+        positives = to_array(torch.cat(tables, -1))
+        costs = problem.head.threshold * positives[0] - (1 - problem.head.threshold) * positives[1]
         # Rounding makes equal costs tie, whatever the order of the rows.
-        self._cuts, self._costs = np.concatenate(cuts), (costs.sum(0) / sample.total * 2**40).round()
+        self._cuts, self._costs = np.concatenate(cuts), (costs / sample.total * 2**40).round()
         positives = positives.sum(0, keepdims=True) if part.label is None else positives[self._labels]
         self._rates = positives / positives[..., -1:].clip(1e-300)
 
@@ -81,10 +79,11 @@ class GroupCutoffs:
         cells = (rates * (window / size)).astype(np.int64)
         included = part.included[self._labels].cpu().numpy()
         cells = cells * included[..., None]
+        side = cells.max() + 1
         total: Array = np.zeros((1,) * dimensions)
         for group, cost in enumerate(self._costs):
-            table = np.full(np.where(included[:, group], cells.max() + 1, 1), math.inf)
-            np.minimum.at(table, tuple(cells[:, group]), cost)
+            table = np.full(np.where(included[:, group], side, 1), math.inf)
+            np.minimum.at(table.reshape(-1), np.ravel_multi_index(tuple(cells[:, group]), table.shape), cost)
             for axis in range(dimensions):
                 table = minimum_filter1d(table, window, axis, mode="constant", cval=math.inf, origin=-(window // 2))
             total = total + table

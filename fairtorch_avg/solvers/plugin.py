@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,8 +19,9 @@ from .problem import Problem
 from .route import Route, inside
 from .search import search
 
-_FRONT_LEVELS = (0.7, 0.45, 0.25, 0.1, 0.0, 0.0)
-_FAIR_END = (0.01, 0.02, 0.03, 0.05)
+_NEWTON_LEVELS = (0.7, 0.45, 0.25, 0.1, 0.0, 0.0)
+_CUTOFF_LEVELS = (1, 0.85, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.12, 0.05)
+_CLOSE_ENOUGH = 0.001
 _FEWEST_STEPS, _MOST_STEPS = 6, 30
 _DAMPING = 0.01
 _GIVE = 0.01
@@ -129,14 +131,13 @@ class PluginRoute(Route):
     def front(self) -> Points:
         if self._is_a_line(self._contrasts):
             direction = self._directions[0] * math.sqrt(self.problem.target_variance)
-            found = [self._lines.measure(self._stack, sign * direction, 0.99, 512) for sign in (1, -1)]
+            found = [self._lines.measure(self._stack, direction, (-0.99, 0.99), 1024)]
         else:
             found = [self.problem.measure(self._stack[None])]
             start = float(np.nan_to_num(found[0]["gap"][0]))
-            for level in _FRONT_LEVELS if len(self._axes) else ():
+            found += self._by_cutoffs([Bound(level * start) for level in _CUTOFF_LEVELS])
+            for level in _NEWTON_LEVELS if len(self._axes) and len(found) == 1 else ():
                 found.append(self._advance(found[-1].weights[-1], Bound(level * start)))
-        fairest = self._useful(Points.join(*found))["gap"].min(initial=1)
-        found += [head for gap in _FAIR_END if gap < fairest for head in self._by_cutoffs(Bound(gap))]
         self._seen = [*found, *self._constants()]
         front = Points.join(*self._seen).undominated()
         if len(front) <= self.count:
@@ -150,25 +151,36 @@ class PluginRoute(Route):
         if not len(useful) or not len(self._axes) or seen.take(seen["error"].argmin()).meets(bound):
             return self._settle(bound, seen)
         start = useful.best(bound)
-        if self._is_a_line(self._axes):
+
+        def along_the_line() -> list[Points]:
+            if (np.abs(useful.shortfall(bound) + _CLOSE_ENOUGH / 2) < _CLOSE_ENOUGH / 2).any():
+                return [start]
             better = useful.take(useful["error"] <= start["error"])
             nearest = better.take(np.argsort(better.shortfall(bound).clip(0))[min(1, len(better) - 1)])
-            found = self._lines.measure(start.weights[0], nearest.weights[0] - start.weights[0], steps=256)
-        else:
-            found = self._approach(start.weights[0], bound)
-        if not self._is_a_line(self._axes) or not self._useful(found).meets(bound):
-            found = Points.join(found, *self._by_cutoffs(bound))
-        if not self._useful(found).meets(bound):
-            found = Points.join(found, search(self._lines, self.coordinates, self._axes, bound, found.best(bound)))
-        return self._settle(bound, Points.join(seen, found))
+            return [self._lines.measure(start.weights[0], nearest.weights[0] - start.weights[0], steps=256)]
+
+        found: list[Points] = []
+        # From the cheapest way to the dearest, until one finds a head.
+        attempts: tuple[Callable[[], list[Points]], ...] = (
+            along_the_line if self._is_a_line(self._axes) else list,
+            lambda: self._by_cutoffs([bound]),
+            lambda: [self._approach(start.weights[0], bound)],
+            lambda: [search(self._lines, self.coordinates, self._axes, bound, Points.join(*found).best(bound))],
+        )
+        for attempt in attempts:
+            found += attempt()
+            if any(self._useful(points).meets(bound) for points in found):
+                break
+        return self._settle(bound, Points.join(seen, *found))
 
     @cached_property
     def _cutoffs(self) -> GroupCutoffs:
         return GroupCutoffs(self.problem, self._stack)
 
-    def _by_cutoffs(self, bound: Bound) -> list[Points]:
-        weights = self._cutoffs.within(inside(bound)) if has_separate_groups(self.problem) else None
-        return [] if weights is None else [self.problem.measure(weights[None])]
+    def _by_cutoffs(self, bounds: list[Bound]) -> list[Points]:
+        found = [self._cutoffs.within(inside(bound)) for bound in bounds if has_separate_groups(self.problem)]
+        weights = [entry for entry in found if entry is not None]
+        return [self.problem.measure(np.array(weights))] if weights else []
 
     def _useful(self, points: Points) -> Points:
         return points.take(points["error"] < self.problem.constant_error)

@@ -18,6 +18,7 @@ from ..head_state import Layout
 from ..members import Features, MemberInputs, finish_scores
 from ..options import FitOptions
 from ..sample import ALL, Rows, Sample
+from .confusion import Confusion
 from .errors import constant_error, row_errors
 from .moments import Moments, chunks, compares_squared_error, finish_features, squared_errors
 from .points import Array, Evaluation, Points, to_array
@@ -90,7 +91,20 @@ class Problem:
     @cached_property
     def _cached_features(self) -> Features | None:
         size = self.sample.size * self.loading.shape[1] if self.members.width == 1 else self._rows().preds.numel()
-        return self.members.features(self._rows()) if size <= _CACHED_VALUES and not self.is_summable else None
+        if size > _CACHED_VALUES or self.is_summable:
+            return None
+        if self.members.width > 1:
+            return self.members.features(self._rows())
+        # With each feature's values side by side, scoring is three times as fast.
+        table, split = self.loading.new_empty(self.loading.shape[1] - 1, self.sample.size), self._intercept.start
+        for rows in chunks(self.sample.size, 8 * len(table)):
+            features = self.members.features(self._rows(), rows)
+            table[:split, rows] = features.vector[..., 0].T
+            if features.scalar is not None:
+                table[split:, rows] = features.scalar.T
+        return Features(
+            table[:split].T[..., None], table[split:].T if split < len(table) else None, self.members.origin
+        )
 
     def features(self, rows: Rows = ALL) -> Features:
         cached = self._cached_features
@@ -105,6 +119,12 @@ class Problem:
 
     def scores(self, weights: Array | Tensor) -> Tensor:
         """`(heads, n, width)`. Pass no more than `batch_size` heads."""
+        if isinstance(weights, np.ndarray) and np.count_nonzero(weights) == len(weights) == np.count_nonzero(
+            weights == 1
+        ):
+            alone = weights.argmax(1).tolist()
+            if max(alone) < len(self.members.backbones):
+                return torch.stack([self._rows().preds[:, index] for index in alone]).double()
         coefficients = self.coefficients(weights)
         if self._cached_features is not None:
             return self._cached_features.scores(coefficients)
@@ -144,11 +164,15 @@ class Problem:
             cutoffs.append(float(pivot + neighbour) / 2 if neighbour is not None and held else math.nan)
         return scores.new_tensor(cutoffs)
 
-    def outputs(self, weights: Array | Tensor, cutoffs: Array | Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """What the heads return, as `(heads, n, width)` floats, and their cut-offs (chosen here unless given)."""
+    def _finished(self, weights: Array | Tensor, cutoffs: Array | Tensor | None) -> tuple[Tensor, Tensor]:
         scores = self.scores(weights)
         cutoffs = self.cutoffs(scores) if cutoffs is None else torch.as_tensor(cutoffs, device=scores.device)
-        return finish_scores(scores, self.head.output, cutoffs[:, None, None]).double(), cutoffs
+        return finish_scores(scores, self.head.output, cutoffs[:, None, None]), cutoffs
+
+    def outputs(self, weights: Array | Tensor, cutoffs: Array | Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """What the heads return, as `(heads, n, width)` floats, and their cut-offs (chosen here unless given)."""
+        outputs, cutoffs = self._finished(weights, cutoffs)
+        return outputs.double(), cutoffs
 
     def row_errors(self, outputs: Tensor) -> Tensor:
         return row_errors(outputs, self.outcomes, self.head, self.options.loss)
@@ -212,16 +236,26 @@ class Problem:
         pieces = [columns(slice(start, start + size)) for start in range(0, count, size)]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
+    @cached_property
+    def confusion(self) -> Confusion:
+        return Confusion(self.sample, self.parts, self.head)
+
     def measure(self, weights: Array, cutoffs: Array | None = None, *, bound: Bound | None = None) -> Points:
         """The real error and gap of `(heads, members)` weights."""
 
         def columns(batch: slice) -> dict[str, Array]:
             if self.is_summable:
                 return self.evaluate_sums(weights[batch]).columns(bound)
-            outputs, used = self.outputs(weights[batch], None if cutoffs is None else cutoffs[batch])
-            found = self.evaluate_outputs(outputs).columns(bound) | {"cutoff": to_array(used)}
+            outputs, used = self._finished(weights[batch], None if cutoffs is None else cutoffs[batch])
+            if outputs.dtype == torch.bool and self.members.width == 1:
+                found = self.confusion.of_decisions(outputs[..., 0]).columns(bound)
+            else:
+                found = self.evaluate_outputs(outputs.double()).columns(bound)
             # A head that cannot hold the positive rate is no candidate, however fair.
-            return found | {name: np.where(np.isnan(found["cutoff"]), np.nan, found[name]) for name in ("gap", "ratio")}
+            unheld = 0 * to_array(used)
+            return {name: values if name == "error" else values + unheld for name, values in found.items()} | {
+                "cutoff": to_array(used)
+            }
 
         return self.points(weights, self.in_batches(columns, len(weights)))
 

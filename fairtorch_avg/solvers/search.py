@@ -28,9 +28,9 @@ def search(lines: Lines, coordinates: Coordinates, axes: Array, bound: Bound, st
 
     def line(direction: Array) -> Points:
         if coordinates.nonnegative:
-            return lines.measure(weights, direction - weights, 0.5, 128, bound)
+            return lines.measure(weights, direction - weights, (0, 0.5), 128, bound)
         reach = 0.75 if lines.is_exact else 0.2
-        return Points.join(*(lines.measure(weights, sign * direction, reach, 128, bound) for sign in (1, -1)))
+        return lines.measure(weights, direction, (-reach, reach), 256, bound)
 
     for price in _PRICES:
         for direction in corners[order] if coordinates.nonnegative else steps:
