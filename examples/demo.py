@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-from fairtorch_avg.callbacks import ParetoFrontLogger
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from fairtorch_avg import (
     FairAveragingModule,
     train_corrector,
 )
+from fairtorch_avg.callbacks import ParetoFrontLogger
 
 from .nets import train_nets
 from .report import compare, quiet_trainer

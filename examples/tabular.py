@@ -9,7 +9,6 @@ import argparse
 from typing import Any
 
 import torch
-from fairtorch_avg.callbacks import ParetoFrontLogger
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from fairtorch_avg import (
     GoalNotReachable,
     train_corrector,
 )
+from fairtorch_avg.callbacks import ParetoFrontLogger
 
 from .datasets import LOADERS
 from .nets import train_nets
