@@ -38,20 +38,31 @@ def require_rows(name: str, found: int, expected: int) -> None:
         raise ValueError(f"`{name}` has {found} rows but `preds` has {expected}. Pass one entry per row.")
 
 
-def require_aligned(**named: object) -> None:
+def _pandas_indexes(name: str, value: Any) -> list[tuple[str, Any]]:
+    """The index of a pandas object, or those of the pandas columns in a mapping or list."""
+    if hasattr(value, "iloc"):
+        return [(name, value.index)]
+    if isinstance(value, Mapping):
+        return [(f"{name}[{key!r}]", column.index) for key, column in value.items() if hasattr(column, "iloc")]
+    # A list may also hold one entry per row, which is too long to search.
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "shape") and value[0].shape:
+        return _pandas_indexes(name, dict(enumerate(value)))
+    return []
+
+
+def require_aligned(**named: Any) -> None:
     """Refuse pandas objects that hold the same rows in different orders: rows are matched by position."""
-    indexes: list[tuple[str, Any]] = [
-        (name, value.index)
-        for name, value in named.items()
-        if hasattr(value, "iloc")
-    ]
-    for position, (name, index) in enumerate(indexes):
-        for other_name, other in indexes[:position]:
-            if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
+    distinct: list[tuple[str, Any]] = []
+    for name, index in [found for argument, value in named.items() for found in _pandas_indexes(argument, value)]:
+        if any(index.equals(other) for _, other in distinct):
+            continue
+        for other_name, other in distinct:
+            if len(index) == len(other) and index.isin(other).all():
                 raise ValueError(
                     f"`{name}` and `{other_name}` have the same pandas index in different orders. Align them "
                     "with `.loc`, or pass `.to_numpy()` if their rows already match by position."
                 )
+        distinct.append((name, index))
 
 
 def describe_rows(flagged: Tensor) -> str:
@@ -111,6 +122,12 @@ def as_tensor(values: Any, name: str) -> Tensor:
     return torch.from_numpy(array)
 
 
+def for_autograd(values: Any) -> Any:
+    """A tensor that was made under `torch.inference_mode()` is copied, since no backward pass could keep it."""
+    stuck = isinstance(values, Tensor) and not torch.compiler.is_compiling() and values.is_inference()
+    return values.clone() if stuck and not torch.is_inference_mode_enabled() else values
+
+
 def as_vector(values: Any, name: str) -> Tensor:
     vector = as_tensor(values, name)
     if vector.ndim == 2 and vector.shape[1] == 1:
@@ -133,6 +150,27 @@ def as_columns(values: Any, name: str) -> dict[str, Tensor | np.ndarray]:
     if not named:
         raise ValueError(f"`{name}` has no columns.")
     return {key: _as_column(column, name) for key, column in named}
+
+
+def _are_names(columns: Sequence[str], name: str) -> bool:
+    """Whether the user named these columns, and not `as_columns`."""
+    return tuple(columns) not in ((name,), tuple(map(str, range(len(columns)))))
+
+
+def match_columns(
+    values: Any, name: str, fitted: Sequence[str], remedy: str = "Pass those."
+) -> dict[str, Tensor | np.ndarray]:
+    """The columns under the names, and in the order, of a fit: by name if both have names, or else by position."""
+    columns = as_columns(values, name)
+    keyed = isinstance(values, Mapping) or hasattr(values, "columns")
+    if keyed and set(columns) == set(fitted):
+        return {key: columns[key] for key in fitted}
+    if len(columns) != len(fitted) or (_are_names(list(columns), name) and _are_names(fitted, name)):
+        raise ValueError(
+            f"`{name}` has the columns {list_labels(list(columns))}, but the head was fitted on "
+            f"{list_labels(fitted)}. {remedy}"
+        )
+    return dict(zip(fitted, columns.values(), strict=True))
 
 
 def _as_column(values: Any, name: str) -> Tensor | np.ndarray:

@@ -22,9 +22,9 @@ class Confusion:
     def __init__(self, sample: Sample, parts: Sequence[Part], head: HeadOptions) -> None:
         self.sample, self.parts = sample, parts
         self.labels = sample.require_target().long()
-        cases = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]], dtype=torch.float64, device=sample.device).split(1, 1)
-        self._errors = row_errors(*cases, head, "squared") / sample.total
-        self._terms = [statistic_terms(part, *cases) for part in parts]
+        decision, label = torch.tensor([[0, 0, 1, 1], [0, 1, 0, 1]], device=sample.device).double()[..., None]
+        self._errors = row_errors(decision, label, head, "squared") / sample.total
+        self._terms = [statistic_terms(part, decision, label) for part in parts]
 
     def of_decisions(self, decisions: Tensor) -> Evaluation:
         """For `(heads, n)` booleans."""

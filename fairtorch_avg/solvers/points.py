@@ -15,7 +15,7 @@ from torch import Tensor
 from ..criteria.contrast import Bound, Distances
 from ..criteria.part import Part
 
-Array = NDArray[np.float64]
+Array = NDArray[Any]
 
 
 def to_array(values: Tensor) -> Array:
