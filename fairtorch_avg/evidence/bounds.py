@@ -161,7 +161,7 @@ class Comparison:
         with np.errstate(divide="ignore", invalid="ignore"):
             quotients = np.where(added, (top - fall) / (bottom + rise), _lowest_quotient(top, fall, bottom, rise))
         quotients = np.where(top > fall, quotients, 0)
-        negative = (self._present & (estimates.mean < 0)).any((1, 2, 3, 4), keepdims=True)[..., None]
+        negative = np.expand_dims((self._present & (estimates.mean < 0)).any((1, 2, 3, 4), keepdims=True), -1)
         return np.where(negative | (obstacle(self.part.notion, True) is not None), math.nan, quotients)
 
     def lowest_ratio(self, risk: float) -> Array:
