@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .groups import Attribute, Grouping
-from .inputs import MISSING, Label, as_columns, encode_labels, label_order, list_labels
+from .inputs import MISSING, Label, encode_labels, label_order, list_labels, match_columns
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class GroupCoding:
 
     def indicators(self, groups: Any) -> Tensor:
         """`(n, groups)`. An unknown label is an error, or NaN in a compiled or exported graph."""
-        columns = self._ordered(groups)
+        columns = list(match_columns(groups, "groups", self.columns).values())
         matches, missing, known = [], [], []
         for index, column in enumerate(columns):
             labels = self._labels(index)
@@ -79,19 +79,6 @@ class GroupCoding:
             return [0, 1]
         labels = [label for group in self.conditions for index, label in group if index == column]
         return list(dict.fromkeys(labels)) if torch.compiler.is_compiling() else sorted(set(labels), key=label_order)
-
-    def _ordered(self, groups: Any) -> list[Any]:
-        columns = as_columns(groups, "groups")
-        if set(columns) == set(self.columns):
-            return [columns[name] for name in self.columns]
-        named = isinstance(groups, Mapping) or hasattr(groups, "columns")
-        fitted_by_name = self.columns not in (("groups",), tuple(map(str, range(len(self.columns)))))
-        if len(columns) != len(self.columns) or (named and fitted_by_name):
-            raise ValueError(
-                f"`groups` has the columns {list_labels(list(columns))}, but the head was fitted on "
-                f"{list_labels(self.columns)}. Pass those."
-            )
-        return list(columns.values())
 
 
 def _all(flags: list[Tensor]) -> Tensor:

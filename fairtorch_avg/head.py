@@ -27,7 +27,8 @@ def read_member_inputs(layout: Layout, preds: Any, correctors: Any, groups: Any)
     """Checked member inputs from raw predictions in hand. `groups` is read only for a group-aware layout."""
     names = layout.members.backbones if layout.named else None
     values = read_preds(raw_outputs(preds, names), layout.options, layout.logits)
-    return check_member_inputs(layout, values, None if correctors is None else read_corrector(correctors), groups)
+    proxies = None if correctors is None else read_corrector(correctors, names=layout.columns.correctors)
+    return check_member_inputs(layout, values, proxies, groups)
 
 
 def check_member_inputs(layout: Layout, preds: Tensor, correctors: Tensor | None, groups: Any) -> MemberInputs:
@@ -220,7 +221,7 @@ class FairAveragingHead(nn.Module):
 
     def member_inputs(self, inputs: Any, groups: Any = None, *, correctors: Any = None) -> MemberInputs:
         layout = self._fitted().layout
-        if layout.coding is not None or correctors is not None:
+        if layout.coding is not None or correctors is not None or not isinstance(inputs, Tensor):
             require_aligned(inputs=inputs, groups=groups if layout.coding else None, correctors=correctors)
         if self.models is None:
             return read_member_inputs(layout, inputs, correctors, groups)

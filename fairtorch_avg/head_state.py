@@ -20,6 +20,15 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
+class Columns:
+    """The column names that a fit saw, by which later tables are matched. Empty where there is nothing to match."""
+
+    groups: tuple[str, ...] = ()
+    covariates: tuple[str, ...] = ()
+    correctors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Layout:
     """All that is needed to turn raw outputs into members. `fingerprints` cover backbones, then correctors."""
 
@@ -29,6 +38,7 @@ class Layout:
     coding: GroupCoding | None = None
     named: bool = False
     fingerprints: tuple[str | None, ...] = ()
+    columns: Columns = Columns()
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -43,6 +53,7 @@ class Layout:
             data["coding"] and GroupCoding(**data["coding"]),
             data["named"],
             data["fingerprints"],
+            Columns(**data.get("columns", {})),
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .inputs import as_columns, as_tensor, describe_rows, list_labels, require_finite
+from .inputs import as_columns, as_tensor, describe_rows, list_labels, match_columns, require_finite
 from .options import HeadOptions
 
 _SUM_TOLERANCE = 0.02  # half-precision probabilities sum to one only this well
@@ -93,8 +93,15 @@ def _read_alike(raw: Tensor, options: HeadOptions, logits: bool) -> Tensor:
     return values[..., 1:] if options.task == "binary" else values
 
 
-def read_corrector(raw: Any, logits: bool = False) -> Tensor:
-    """`(n, J)` probabilities."""
+def read_corrector(raw: Any, logits: bool = False, names: Sequence[str] = ()) -> Tensor:
+    """`(n, J)` probabilities. Named columns are put in the order of `names`."""
+    if not isinstance(raw, Tensor) and (found := column_names(raw)):
+        columns = [
+            as_tensor(column, "correctors") for column in match_columns(raw, "correctors", names or found).values()
+        ]
+        if len({len(column) for column in columns}) > 1:
+            raise ValueError("The columns of `correctors` differ in length. Pass one entry per row in each.")
+        raw = torch.stack(columns, 1)
     values = _at_least_float32(as_tensor(raw, "correctors"))
     if values.ndim not in (1, 2):
         raise ValueError(f"`correctors` must have shape (n,) or (n, J); got {tuple(values.shape)}.")

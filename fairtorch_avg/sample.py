@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .groups import Attribute, Grouping, read_attributes
-from .inputs import as_columns, as_tensor, read_sample_weight, read_target, require_finite, require_rows
+from .inputs import as_columns, as_tensor, for_autograd, read_sample_weight, read_target, require_finite, require_rows
 
 Rows = slice | Tensor
 ALL = slice(None)
@@ -65,6 +65,11 @@ class Sample:
         def pilot() -> Tensor:
             return outputs.detach().double().reshape(size, -1, width).mean(1)
 
+        target, weight = for_autograd(target), for_autograd(weight)
+        group_columns, covariate_columns = (
+            {name: for_autograd(column) for name, column in table.items()}
+            for table in (group_columns, covariate_columns)
+        )
         return cls(size, width, device, target, group_columns, covariate_columns, weight, allow_missing, pilot)
 
     def attributes(self, grouping: Grouping | None) -> tuple[Attribute, ...]:

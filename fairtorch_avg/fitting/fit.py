@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..criteria import Criterion
 from ..head import FairAveragingHead
-from ..head_state import Layout
+from ..head_state import Columns, Layout
+from ..inputs import require_aligned
 from ..members import Members
 from ..options import split_options
 from ..predictions import column_names, raw_outputs, read_corrector
@@ -78,8 +79,10 @@ def fit_front(
         head.constants,
         tuple(f"corrector[{column}]" for column in range(width)),
     )
-    layout = Layout(head, members, (head.from_logits,) * count, named=names is not None)
+    known = Columns(correctors=column_names(correctors) or ())
+    layout = Layout(head, members, (head.from_logits,) * count, named=names is not None, columns=known)
     columns = {"target": target, "groups": groups, "covariates": covariates, "sample_weight": sample_weight}
+    require_aligned(preds=preds, correctors=correctors, **columns)  # `raw` has lost its index
     with torch.inference_mode(False):
         data = Data.read(layout, raw if names is None else preds, correctors, **columns)
         return ParetoFront.solve(*Recipe(layout, fit, criterion).calibrate(data))

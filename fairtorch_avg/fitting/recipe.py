@@ -18,7 +18,7 @@ from ..group_coding import GroupCoding
 from ..groups import Attribute
 from ..head import check_member_inputs
 from ..head_state import Layout
-from ..inputs import Label, list_labels, plain_label, require_aligned
+from ..inputs import Label, for_autograd, list_labels, match_columns, plain_label, require_aligned
 from ..members import Members
 from ..options import FitOptions, Goal, HeadOptions
 from ..predictions import raw_outputs, read_corrector, read_preds
@@ -44,10 +44,19 @@ class Data:
         """From raw predictions in hand."""
         require_aligned(preds=preds, correctors=correctors, **columns)
         raw = raw_outputs(preds, layout.members.backbones if layout.named else None)
-        return cls(
-            read_preds(raw, layout.options, layout.logits).detach(),
-            correctors=None if correctors is None else read_corrector(correctors).detach(),
-            **columns,
+        if correctors is not None:
+            correctors = read_corrector(correctors, names=layout.columns.correctors).detach()
+        return cls(read_preds(raw, layout.options, layout.logits).detach(), correctors=correctors, **columns)
+
+    def matched(self, layout: Layout, remedy: str = "Pass those.") -> Data:
+        """With the columns of `groups` and `covariates` named and ordered as in the fit."""
+        tables = {
+            name: match_columns(getattr(self, name), name, fitted, remedy)
+            for name in ("groups", "covariates")
+            if (fitted := getattr(layout.columns, name)) and getattr(self, name) is not None
+        }
+        return replace(
+            self, groups=tables.get("groups", self.groups), covariates=tables.get("covariates", self.covariates)
         )
 
 
@@ -85,6 +94,17 @@ def require_goal_suits(goal: Goal, head: HeadOptions, options: FitOptions, crite
             raise ValueError(
                 "`min_ratio` compares rates of the good outcome, so the fit needs `favorable_label`: 1 if a "
                 "decision of 1 is good for a person, 0 if it is bad."
+            )
+
+
+def require_distinct_names(part: Part) -> None:
+    """Figures are reported by name, so groups such as 1 and "1" would be shown with each other's."""
+    named: dict[str, Label] = {}
+    for group, label in enumerate(part.attribute.labels):
+        if (other := named.setdefault(part.cell_name(0, group), label)) != label:
+            raise ValueError(
+                f"`groups` has the labels {other!r} and {label!r}, here or in the fit, which differ but read the same. "
+                "Give the column one type throughout, or rename one of them."
             )
 
 
@@ -139,7 +159,13 @@ class Recipe:
         """Lay out the members for these rows, and check that the criterion can be measured on them."""
         sample = self.sample(data)
         layout = self.laid_out(sample)
-        inputs = check_member_inputs(layout, data.preds, data.correctors, data.groups)
+        # The solvers differentiate float64 values, to which any others are converted, and so copied, anyway.
+        preds, correctors = (
+            for_autograd(values) if values is not None and values.dtype == torch.float64 else values
+            for values in (data.preds, data.correctors)
+        )
+        assert preds is not None
+        inputs = check_member_inputs(layout, preds, correctors, data.groups)
         recipe, parts = replace(self, layout=layout).covering(self.criterion.parts(sample))
         return recipe, Problem(layout, self.options, self.criterion, sample, parts, inputs)
 
@@ -165,7 +191,8 @@ class Recipe:
             )
         if len(set(members.names)) < len(members.names):
             raise ValueError(f"Members need distinct names; got {list_labels(members.names, 30)}. Rename the models.")
-        return replace(self.layout, members=members, coding=coding)
+        columns = replace(self.layout.columns, groups=tuple(sample.groups), covariates=tuple(sample.covariates))
+        return replace(self.layout, members=members, coding=coding, columns=columns)
 
     def covering(self, parts: Sequence[Part]) -> tuple[Recipe, list[Part]]:
         """Decide which cells the goal covers."""
@@ -177,6 +204,7 @@ class Recipe:
         return replace(self, coverage=coverage), covered
 
     def _cover(self, part: Part) -> Part:
+        require_distinct_names(part)
         labels = part.attribute.labels
         if len(labels) < 2:
             raise ValueError(
@@ -213,6 +241,7 @@ class Recipe:
 
     def on_fresh(self, data: Data) -> Problem:
         """The same members and goal on other rows. A covered group that has no rows here makes the gap NaN."""
+        data = data.matched(self.layout)
         sample = self.sample(data)
         inputs = check_member_inputs(self.layout, data.preds, data.correctors, data.groups)
         found = [sample.attributes(notion.grouping) for _, notion in self.criterion.terms]
@@ -226,6 +255,7 @@ class Recipe:
     def covered_as_fitted(self, parts: Sequence[Part]) -> list[Part]:
         covered = []
         for part, coverage in zip(parts, self.coverage, strict=True):
+            require_distinct_names(part)
             labels, included = part.attribute.labels, part.included.clone()
             for label, group in coverage.excluded:
                 included[label, labels.index(group)] = False

@@ -1,0 +1,134 @@
+"""Ordinary inputs that could give a wrong answer without a word."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from fairtorch_avg import DemographicParity, EqualizedOdds, FairAveragingHead, audit, fit_front
+from fairtorch_avg.criteria import Buckets, Discrete
+
+pytestmark = pytest.mark.filterwarnings("ignore::fairtorch_avg.FairnessWarning")
+
+MODELS = ["p", "q"]
+SCORES = {"task": "binary", "output": "score"}
+
+
+def people(seed, rows=1200):
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "sex": random.choice(["f", "m"], rows),
+            "race": random.choice(["a", "b", "c"], rows),
+            **{name: random.integers(2, size=rows) for name in ("old", "veteran", "urban")},
+            "region": random.integers(6, size=rows),
+            "income": random.integers(9, size=rows),
+        }
+    )
+    signal = 2 * random.normal(size=rows) + (frame.sex == "m") + frame.old - 1
+    frame["y"] = (random.random(rows) < 1 / (1 + np.exp(-signal))).astype(int)
+    for name in MODELS:
+        frame[name] = 1 / (1 + np.exp(-signal - random.normal(size=rows)))
+    frame["proxy"] = (0.25 + 0.5 * (frame.sex == "m") + 0.2 * random.normal(size=rows)).clip(0, 1)
+    frame["noise"] = random.random(rows)
+    return frame
+
+
+FIT, FRESH = people(0), people(1)
+
+
+def fitted(groups, criterion, **options):
+    return fit_front(FIT[MODELS], FIT.y, groups, criterion, **SCORES | options)
+
+
+@pytest.mark.parametrize("group_aware", [False, True])
+@pytest.mark.parametrize(
+    ("grouping", "columns"),
+    [("separate", ["sex", "race"]), ("intersect", ["old", "sex"]), ("membership", ["veteran", "old"])],
+)
+def test_group_columns_are_matched_by_name_or_else_by_position(grouping, columns, group_aware):
+    front = fitted(FIT[columns], DemographicParity(grouping=grouping), group_aware=group_aware)
+    front = pickle.loads(pickle.dumps(front))
+    head = front.select(max_gap=0.1)
+    expected = front.evaluate(FRESH[MODELS], FRESH.y, FRESH[columns]).to_frame()
+    report = audit(head, FRESH[MODELS], FRESH.y, FRESH[columns]).to_frame()
+    assert expected.gap.notna().all()
+    for groups in (FRESH[columns[::-1]], FRESH[columns].to_numpy()):
+        pd.testing.assert_frame_equal(front.evaluate(FRESH[MODELS], FRESH.y, groups).to_frame(), expected)
+        pd.testing.assert_frame_equal(audit(head, FRESH[MODELS], FRESH.y, groups).to_frame(), report)
+
+
+def test_other_group_columns_with_the_same_labels_certify_nothing():
+    front = fitted(FIT[["old", "veteran"]], DemographicParity(grouping="separate"))
+    others = FRESH[MODELS], FRESH.y, FRESH[["urban", "veteran"]]
+    with pytest.raises(ValueError, match="columns 'urban', 'veteran', but the head was fitted on 'old', 'veteran'"):
+        front.certify(*others, max_gap=0.1)
+    head = front.select(max_gap=0.1)
+    with pytest.raises(ValueError, match="fitted on 'old', 'veteran'"):
+        audit(head, *others)
+    asked_for = audit(head, *others, criterion=DemographicParity(grouping="separate"), max_gap=0.1)
+    assert asked_for.to_frame().group[0] == "urban=0"
+
+
+def test_covariates_are_matched_by_name():
+    columns = ["region", "income"]
+    front = fitted(FIT.sex, DemographicParity(given=[Discrete(), Buckets(3)]), covariates=FIT[columns])
+    given, swapped = (
+        front.evaluate(FRESH[MODELS], FRESH.y, FRESH.sex, covariates=FRESH[order]).points["gap"]
+        for order in (columns, columns[::-1])
+    )
+    np.testing.assert_array_equal(given, swapped)
+
+
+def test_correctors_are_matched_by_name(tmp_path):
+    columns = ["proxy", "noise"]
+    front = fitted(FIT.sex, DemographicParity(), correctors=FIT[columns])
+    front.select(max_gap=0.02).save(tmp_path / "head.json")
+    head = FairAveragingHead.load(tmp_path / "head.json")
+    expected = head(FRESH[MODELS], correctors=FRESH[columns].to_numpy())
+    torch.testing.assert_close(head(FRESH[MODELS], correctors=FRESH[columns[::-1]]), expected)
+    given, swapped = (
+        front.evaluate(FRESH[MODELS], FRESH.y, FRESH.sex, correctors=FRESH[order]).points["gap"]
+        for order in (columns, columns[::-1])
+    )
+    np.testing.assert_array_equal(given, swapped)
+    with pytest.raises(ValueError, match="`correctors` has the columns 'proxy', 'p'"):
+        head(FRESH[MODELS], correctors=FRESH[["proxy", "p"]])
+
+
+def test_shuffled_series_inside_a_dict_or_list_are_refused():
+    shuffled, criterion = FIT.sample(frac=1, random_state=0), DemographicParity()
+    head = fitted(FIT.sex, criterion).select(max_gap=0.1)
+    for call in (
+        lambda: fit_front({"p": shuffled.p, "q": shuffled.q}, FIT.y, FIT.sex, criterion, **SCORES),
+        lambda: fit_front([FIT.p.to_numpy(), shuffled.q], FIT.y, FIT.sex, criterion, **SCORES),
+        lambda: fitted({"sex": shuffled.sex}, criterion),
+        lambda: criterion(FIT.p, None, {"sex": shuffled.sex}),
+        lambda: head({"p": FIT.p, "q": shuffled.q}),
+    ):
+        with pytest.raises(ValueError, match="same pandas index in different orders"):
+            call()
+
+
+def test_groups_that_read_the_same_are_refused():
+    with pytest.raises(ValueError, match="labels 1 and '1'"):
+        fitted([1 if old else "1" for old in FIT.old], DemographicParity())
+    with pytest.raises(ValueError, match="labels 0 and '0', here or in the fit"):
+        fitted(FIT.old, DemographicParity()).evaluate(FRESH[MODELS], FRESH.y, FRESH.old.astype(str))
+
+
+@pytest.mark.parametrize("criterion", [DemographicParity(), EqualizedOdds()])
+def test_tensors_from_inference_mode_can_be_fitted(criterion):
+    def gap(mode):
+        with torch.inference_mode(mode):
+            preds, target, groups, weight = (
+                torch.tensor(values[:300].to_numpy()) for values in (FIT[MODELS], FIT.y * 1.0, FIT.old, FIT.noise)
+            )
+            options = {"task": "binary", "output": "probability", "loss": "log", "lambdas": [0.1, 1]}
+            front = fit_front(preds, target, groups, criterion, sample_weight=weight, **options)
+            front.to_frame()
+        return front.select(lam=0.5).summary().record["after"]["gap"]
+
+    assert gap(True) == pytest.approx(gap(False))
