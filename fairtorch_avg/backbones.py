@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .inputs import as_tensor, list_labels
+from .inputs import as_tensor, in_column_order, list_labels
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 # Estimator attributes that differ between machines or calls and never change a prediction.
@@ -153,7 +153,7 @@ def _cast_for(model: nn.Module, inputs: Any) -> Any:
             return (list if isinstance(inputs, list) else tuple)(_cast_for(model, value) for value in inputs)
         if not hasattr(inputs, "__array__") or np.asarray(inputs).dtype.kind not in "biuf":
             return inputs
-        inputs = as_tensor(inputs, "inputs")
+        inputs = as_tensor(in_column_order(inputs, getattr(model, "feature_names_in_", None)), "inputs")
     like = _first_float_parameter(model)
     if like is None or (inputs.dtype == like.dtype and inputs.device == like.device):
         return inputs

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .backbones import fingerprint, layer_output
-from .inputs import encode_labels
+from .inputs import encode_labels, in_column_order, require_aligned
+from .predictions import column_names
 
 _NUM_FOLDS = 5
 _HIDDEN_UNITS = 32
@@ -44,7 +45,10 @@ class Corrector(nn.Module):
     Attributes:
         columns: What each output column stands for: a group, or a (group, label) pair.
         source: `(fingerprint of a backbone, layer name)` if the input is that layer's output, else None.
+        feature_names_in_: The columns of the DataFrame that it was trained on, by which later ones are matched.
     """
+
+    feature_names_in_: tuple[str, ...] | None = None
 
     def __init__(
         self,
@@ -60,6 +64,7 @@ class Corrector(nn.Module):
         self.source = source
 
     def forward(self, inputs: Tensor) -> Tensor:
+        inputs = in_column_order(inputs, self.feature_names_in_)
         features = _as_features(inputs, from_layer=self.source is not None)
         if features.shape[1] != self.folds.centre.shape[0]:
             raise ValueError(
@@ -100,6 +105,7 @@ def train_corrector(
         >>> corrector.columns, tuple(corrector(inputs).shape)
         (('a', 'b'), (400, 2))
     """
+    require_aligned(inputs=inputs, groups=groups, target=target)
     inputs, source = _read_layer(inputs, backbone, layer)
     # Callers such as Lightning hooks may have switched gradients off or mixed precision on.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
@@ -112,7 +118,9 @@ def train_corrector(
         nets = _FoldNets(features.shape[1], torch.bincount(cells, minlength=len(columns)), generator)
         rows, fold = folds(features)
         nets = _train(nets, rows, fold, cells, copies >= _COMMON_ROW_COUNT, generator)
-    return Corrector(folds, nets, columns, source).requires_grad_(False).eval()
+    corrector = Corrector(folds, nets, columns, source)
+    corrector.feature_names_in_ = column_names(inputs)
+    return corrector.requires_grad_(False).eval()
 
 
 class _Folds(nn.Module):

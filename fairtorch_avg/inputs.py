@@ -173,6 +173,21 @@ def match_columns(
     return dict(zip(fitted, columns.values(), strict=True))
 
 
+def in_column_order(inputs: Any, fitted: Sequence[str] | None) -> Any:
+    """A DataFrame with its columns in the `fitted` order, for a model that reads them by position."""
+    if fitted is None or not hasattr(inputs, "columns") or not _are_names(fitted, "inputs"):
+        return inputs
+    found = {str(column): column for column in inputs.columns}
+    if tuple(map(str, inputs.columns)) == tuple(fitted) or not _are_names(list(found), "inputs"):
+        return inputs
+    if set(found) != set(fitted):
+        raise ValueError(
+            f"`inputs` and the rows that the model was trained on differ in the columns "
+            f"{list_labels(sorted(set(found) ^ set(fitted)))}. Pass the same ones."
+        )
+    return inputs[[found[name] for name in fitted]]
+
+
 def _as_column(values: Any, name: str) -> Tensor | np.ndarray:
     column = values if isinstance(values, Tensor) else _as_array(values)
     if isinstance(column, Tensor) or column.dtype.kind in "biuf":

@@ -6,14 +6,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.metrics import accuracy_score, precision_score
+from torchmetrics.classification import BinaryAccuracy, BinaryPrecision
 
-from fairtorch_avg import DemographicParity, EqualizedOdds, FairAveragingHead, audit, fit_front
-from fairtorch_avg.criteria import Buckets, Discrete
+from fairtorch_avg import DemographicParity, EqualizedOdds, FairAveragingHead, audit, fit_front, train_corrector
+from fairtorch_avg.criteria import Buckets, Discrete, EqualOpportunity, Sufficiency
+from fairtorch_avg.metrics import FairnessGap
 
 pytestmark = pytest.mark.filterwarnings("ignore::fairtorch_avg.FairnessWarning")
 
 MODELS = ["p", "q"]
 SCORES = {"task": "binary", "output": "score"}
+DECISIONS = {"output": "decision", "group_aware": True}
 
 
 def people(seed, rows=1200):
@@ -106,6 +110,7 @@ def test_shuffled_series_inside_a_dict_or_list_are_refused():
         lambda: fit_front([FIT.p.to_numpy(), shuffled.q], FIT.y, FIT.sex, criterion, **SCORES),
         lambda: fitted({"sex": shuffled.sex}, criterion),
         lambda: criterion(FIT.p, None, {"sex": shuffled.sex}),
+        lambda: train_corrector(FIT[MODELS], shuffled.sex),
         lambda: head({"p": FIT.p, "q": shuffled.q}),
     ):
         with pytest.raises(ValueError, match="same pandas index in different orders"):
@@ -132,3 +137,57 @@ def test_tensors_from_inference_mode_can_be_fitted(criterion):
         return front.select(lam=0.5).summary().record["after"]["gap"]
 
     assert gap(True) == pytest.approx(gap(False))
+
+
+def test_a_corrector_matches_the_columns_of_a_frame_by_name():
+    columns = ["proxy", "noise"]
+    corrector = train_corrector(FIT[columns][:100], FIT.sex[:100])
+    torch.testing.assert_close(corrector(FRESH[columns[::-1]]), corrector(FRESH[columns]))
+    head = FairAveragingHead([lambda frame: frame.proxy], correctors=[corrector], **SCORES)
+    torch.testing.assert_close(head.predictions(FRESH[columns[::-1]]), head.predictions(FRESH[columns]))
+    with pytest.raises(ValueError, match="differ in the columns 'noise', 'p'"):
+        corrector(FRESH[["proxy", "p"]])
+
+
+def test_a_backbone_that_cannot_hold_the_positive_rate_is_not_shown_as_deciding_nothing():
+    preds, target = FIT[MODELS].assign(p=FIT.p.round()), FIT.y * (FIT.income > 6)
+    options = {"task": "binary", "output": "decision", "positive_rate": 0.3}
+    front = fit_front(preds, target, FIT.sex, DemographicParity(), **options)
+    record = pickle.loads(pickle.dumps(front)).select(max_gap=0.5, allow_trivial=True).summary().record
+    rates = (preds.q > preds.q.quantile(0.7)).groupby(FIT.sex).mean()
+    assert record["baseline"] == "q"
+    assert [group["rate_before"] for group in record["groups"]] == pytest.approx(rates.tolist())
+    assert front.backbones["error"][0] == pytest.approx((preds.p != target).mean())
+
+
+def test_scikit_learn_metrics_get_their_arguments_in_their_own_order():
+    front = fitted(FIT.sex, DemographicParity(), **DECISIONS)
+    frame = front.to_frame({"theirs": precision_score, "ours": BinaryPrecision(), "accuracy": accuracy_score})
+    np.testing.assert_allclose(frame.theirs, frame.ours, atol=1e-6)
+    np.testing.assert_allclose(frame.accuracy, 1 - frame.error)
+
+
+def test_scores_outside_the_unit_interval_are_not_read_as_logits_by_metrics():
+    preds = FIT[MODELS].assign(p=FIT.y * 0.5 + FIT.noise * 0.5)
+    front = fit_front(preds, FIT.y, FIT.sex, DemographicParity(), lambdas=[10], **SCORES)
+    scores = front.select(lam=10)(preds).numpy()
+    assert scores.min() < 0
+    assert front.to_frame([BinaryAccuracy()]).BinaryAccuracy[0] == pytest.approx(((scores > 0.5) == FIT.y).mean())
+
+
+def test_metrics_see_every_separate_attribute():
+    criterion = DemographicParity(grouping="separate")
+    front = fitted(FIT[["race", "sex"]], criterion, lambdas=[1, 100])
+    frame = front.to_frame({"metric": FairnessGap(criterion, num_groups=(3, 2))})
+    np.testing.assert_allclose(frame.metric, frame.gap, atol=1e-6)
+
+
+def test_naming_the_good_outcome_in_an_audit_keeps_the_fitted_criterion():
+    head = fitted(FIT.sex, EqualOpportunity(), **DECISIONS).select(max_gap=0.1)
+    plain, named = (audit(head, FRESH[MODELS], FRESH.y, FRESH.sex, favorable_label=label) for label in (None, 0))
+    assert named.facts["value"] == plain.facts["value"]
+
+
+def test_sufficiency_shows_no_ratio():
+    options = {"task": "binary", "output": "probability", "constants": False, "lambdas": [1]}
+    assert fit_front(FIT[MODELS] / 2, FIT.y, FIT.sex, Sufficiency(), **options).to_frame().ratio.isna().all()

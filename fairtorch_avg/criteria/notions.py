@@ -94,6 +94,8 @@ class EqualOpportunity(PredictionParity):
         label = favorable_label if self.label is None else self.label
         if label is None and task == "multiclass":
             raise ValueError("EqualOpportunity needs `label`, the good outcome, for a multiclass task. Pass it.")
+        if label is None and output is not None:
+            label = 1  # fixed now, or a `favorable_label` given to a later audit would change what was fitted
         return replace(super().for_head(task, output, favorable_label), label=label)
 
 

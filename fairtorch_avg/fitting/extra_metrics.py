@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..inputs import MISSING
@@ -34,6 +35,20 @@ def metric_columns(problem: Problem, points: Points, metrics: Metrics) -> dict[s
     return columns
 
 
+def _group_codes(problem: Problem) -> tuple[Rows, Tensor]:
+    """The rows that have a group, and their codes: a column for each attribute of the first term, if several."""
+    count = len(problem.sample.attributes(problem.criterion.terms[0][1].grouping))
+    codes = torch.cat([part.attribute.codes for part in problem.parts[:count]], 1)
+    known = (codes != MISSING).all(1)
+    if codes.shape[1] > count or (count > 1 and not known.all()):
+        raise ValueError(
+            "`metrics` that take groups need each row in one group at most, and in one of every column if there are "
+            "several. Use `front.evaluate`."
+        )
+    rows = ALL if known.all() else known.nonzero()[:, 0]
+    return rows, codes[rows].squeeze(1)
+
+
 def _score(problem: Problem, metric: Any, outputs: Tensor) -> Any:
     sample, stateful = problem.sample, hasattr(metric, "update")
     if stateful:
@@ -46,11 +61,7 @@ def _score(problem: Problem, metric: Any, outputs: Tensor) -> Any:
     rows: Rows = ALL
     extras: dict[str, Any] = {}
     if "groups" in accepted:
-        attribute = problem.parts[0].attribute
-        if attribute.codes.shape[1] > 1:
-            raise ValueError("`metrics` that take groups need each row in one group at most. Use `front.evaluate`.")
-        rows = ALL if attribute.complete else (attribute.codes[:, 0] != MISSING).nonzero()[:, 0]
-        extras["groups"] = attribute.codes[rows, 0]
+        rows, extras["groups"] = _group_codes(problem)
     if sample.weight is not None:
         if "sample_weight" not in accepted:
             raise ValueError(f"The front has sample weights, but the metric {metric!r} takes no `sample_weight`.")
@@ -58,6 +69,14 @@ def _score(problem: Problem, metric: Any, outputs: Tensor) -> Any:
     if "covariates" in accepted and sample.covariates and getattr(metric, "needs_covariates", not stateful):
         picked = rows if isinstance(rows, slice) else rows.cpu().numpy()
         extras["covariates"] = {name: column[picked] for name, column in sample.covariates.items()}
-    target = sample.require_target()[rows]
-    value = call(outputs[rows], target if problem.head.task == "regression" else target.long(), **extras)
+    outputs, target = outputs[rows], sample.require_target()[rows]
+    target = target if problem.head.task == "regression" else target.long()
+    if next(iter(accepted), None) == "y_true":  # scikit-learn's order, and its form of multiclass decisions
+        labels = outputs.argmax(1) if outputs.ndim > 1 and problem.head.output == "decision" else outputs
+        arrays = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in extras.items()}
+        return call(target.cpu().numpy(), labels.cpu().numpy(), **arrays)
+    if problem.head.task == "binary" and (hasattr(metric, "threshold") or "threshold" in accepted):
+        # One score outside [0, 1] would make torchmetrics read all as logits. Clipping changes no decision.
+        outputs = outputs.clamp(0, 1)
+    value = call(outputs, target, **extras)
     return metric.compute() if stateful else value

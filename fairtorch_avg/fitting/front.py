@@ -125,8 +125,13 @@ class ParetoFront:
 
     @cached_property
     def backbones(self) -> Points:
-        """Each backbone alone."""
-        return self.require_problem().backbones
+        """Each backbone alone. One whose ties keep it from holding the `positive_rate` decides at the threshold."""
+        problem = self.require_problem()
+        found = problem.backbones
+        holds = ~np.isnan(found["cutoff"])
+        if not holds.all():
+            found = problem.measure(found.weights, np.where(holds, found["cutoff"], problem.head.threshold))
+        return found.having({"holds_rate": holds})
 
     @cached_property
     def detailed(self) -> Points:
@@ -150,7 +155,8 @@ class ParetoFront:
 
     @property
     def _best_backbone(self) -> int:
-        return int(self.backbones["error"].argmin())
+        """Errors compare only at the same `positive_rate`, so the backbones that hold it come first."""
+        return int(np.lexsort((self.backbones["error"], ~self.backbones["holds_rate"]))[0])
 
     @property
     def _baseline(self) -> Points:
@@ -159,8 +165,9 @@ class ParetoFront:
     def to_frame(self, metrics: Metrics | None = None, *, confidence: float | None = None) -> pd.DataFrame:
         """A row per point: `lambda`, `error`, `gap`, `ratio`, each group's rate and error, and the weights.
 
-        `metrics`, a list or dict of torchmetrics objects or functions, adds a column each. They are given the
-        groups as 0, 1, ... in sorted order.
+        `metrics`, a list or dict of torchmetrics objects, scikit-learn metrics or functions of `(preds, target)`,
+        adds a column each. Those that take `groups` are given them as 0, 1, ... in sorted order, with a column per
+        attribute under `grouping="separate"`.
 
         `confidence` adds the ends of an interval for each figure, such as `gap_low` and `rate_high[a]`. Each holds
         for one point by itself, on rows that the fit has not seen: call it on `front.evaluate(...)`.

@@ -41,10 +41,11 @@ class Evaluation:
     def columns(self, bound: Bound | None = None) -> dict[str, Array]:
         """With a `bound`, also `excess`: by how much it is missed, summed over its constraints."""
         gaps = [to_array(comparison.gap()) for comparison in self.comparisons]
+        ratios = np.min([to_array(comparison.ratio()) for comparison in self.comparisons], 0)
         columns = {
             "error": to_array(self.error),
             "gap": np.max(gaps, 0),
-            "ratio": np.min([to_array(comparison.ratio()) for comparison in self.comparisons], 0),
+            "ratio": ratios if all(part.notion.has_ratio for part in self.parts) else ratios * math.nan,
             "unfairness": to_array(self.unfairness()),
         }
         if bound is not None:
