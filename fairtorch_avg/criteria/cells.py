@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from ..sample import ALL, Rows
 from .placement import Placement
+
+_CHUNK_VALUES = 1 << 19
 
 
 def divide(numerator: Tensor, denominator: Tensor) -> Tensor:
@@ -26,6 +29,7 @@ class Cells:
 
     def __init__(self, placement: Placement, rows_per_weight: float = 1.0, census: Tensor | None = None) -> None:
         self.placement = placement
+        self._plain_sums: dict[tuple[torch.dtype, int], tuple[Tensor, Tensor]] = {}
         self.census = self._take_census() if census is None else census
         self.share = placement.stratum_weights(self.census[..., 0])
         self._kept: Rows = ALL
@@ -55,11 +59,29 @@ class Cells:
         positions = self.placement.positions
         return [] if positions is None else list(positions[rows].to(dtype).T)
 
+    def _over_chunks(self, summed: Callable[[slice], Tensor], like: Tensor, copies: int = 1) -> Tensor:
+        """Add up sums of a few rows at a time, which need `copies` temporaries of their share of `like`."""
+        count = len(self.placement.index)
+        # A chunk smaller than the table would spend its time on the table. Autograd would keep every chunk anyway.
+        size = max(_CHUNK_VALUES * count // max(like.numel() * copies, 1), math.prod(self.placement.shape), 4096)
+        if count <= size or like.requires_grad or not like.is_cpu:
+            return summed(ALL)
+        total = summed(slice(size))
+        for start in range(size, count, size):
+            total += summed(slice(start, start + size))
+        return total
+
     def accumulate(self, values: Tensor, rows: Rows = ALL) -> Tensor:
         """Additive sums of `(..., rows, K)` values."""
-        sums = [self.placement.add(values, rows)]
-        sums += [self.placement.add(values * factor[:, None], rows) for factor in self._factors(rows, values.dtype)]
-        return torch.cat(sums, -1) if len(sums) > 1 else sums[0]
+
+        def summed(values: Tensor, rows: Rows) -> Tensor:
+            sums = [self.placement.add(values, rows)]
+            sums += [self.placement.add(values * f[:, None], rows) for f in self._factors(rows, values.dtype)]
+            return torch.cat(sums, -1) if len(sums) > 1 else sums[0]
+
+        if rows is not ALL:
+            return summed(values, rows)
+        return self._over_chunks(lambda rows: summed(values if rows is ALL else values[..., rows, :], rows), values)
 
     def finish(self, sums: Tensor) -> Tensor:
         """Local sums, `(..., labels, strata, groups, K)`. Divided by `mass` they are the means to compare."""
@@ -109,23 +131,40 @@ class Cells:
         With `overlap`, the rows' `(n, groups)` memberships, they are the sums of products over the rows that two
         groups share, and have a second group axis.
         """
-        denominator = torch.ones_like(numerator) if denominator is None else denominator
-        (top, top_slope), (bottom, bottom_slope) = (self._finish(self.accumulate(v)) for v in (numerator, denominator))
+        # With no denominator, the sums that leave out the numerator are the same for every head of a front.
+        plain = denominator is None and overlap is None and not numerator.requires_grad
+        key = numerator.dtype, numerator.shape[-1]
+        known = self._plain_sums.get(key) if plain else None
+        below = numerator.new_ones(()).expand_as(numerator) if denominator is None else denominator
+        mass = self.accumulate(below) if known is None else known[0]
+        (top, top_slope), (bottom, bottom_slope) = self._finish(self.accumulate(numerator)), self._finish(mass)
         mean = divide(top, bottom)
-        # A residual is a per-cell linear form in these per-row terms.
-        terms, form = [numerator, denominator], [torch.ones_like(mean), -mean]
+        # A residual is a per-cell linear form in some per-row terms.
+        form = [torch.ones_like(mean), -mean]
         if top_slope is not None and bottom_slope is not None:
             slope = top_slope - mean[..., None, :] * bottom_slope
-            terms += [
-                torch.ones_like(numerator),
-                *(f[:, None].expand_as(numerator) for f in self._factors(ALL, numerator.dtype)),
-            ]
             form += [(slope * self._geometry[1][..., None]).sum(-2), *(-slope).unbind(-2)]
-        stacked, forms = torch.stack(terms, -1), torch.stack(form, -1)
-        products = stacked[..., None] * stacked[..., None, :]
-        left = right = forms
+
+        def summed(rows: slice) -> Tensor:
+            terms = [numerator[rows], below[rows]]
+            if self._dimensions:
+                terms.append(torch.ones_like(terms[0]))
+                terms += [f[:, None].expand_as(terms[0]) for f in self._factors(rows, numerator.dtype)]
+            stacked = torch.stack([term.T for term in terms], 1)  # rows last, as they are added up
+            products = (stacked if known is None else stacked[:, :1])[:, :, None] * stacked[:, None]
+            if overlap is not None:
+                products = overlap[rows].T[:, None, None, None] * products
+            return self.placement.add(products.flatten(0, -2).T, rows, power=2).unflatten(-1, products.shape[:-1])
+
+        copies = len(form) * (len(form) if known is None else 1) * (1 if overlap is None else overlap.shape[1])
+        sums = self._over_chunks(summed, numerator, copies)
+        sums = self._smooth(sums.flatten(3), power=2).unflatten(-1, sums.shape[3:])
+        if known is not None:
+            first, sums = sums[..., 0, :], known[1].clone()
+            sums[..., 0, :] = sums[..., :, 0] = first
+        elif plain:
+            self._plain_sums[key] = mass, sums
+        left = right = forms = torch.stack(form, -1)
         if overlap is not None:
-            products = overlap[:, :, None, None, None] * products[:, None]
             left, right = forms[..., None, :, :], forms[..., None, :, :, :]
-        sums = self._smooth(self.placement.add(products.flatten(1), power=2), power=2).unflatten(-1, products.shape[1:])
         return (left[..., None] * sums * right[..., None, :]).sum((-1, -2)), sums[..., 1, 1]

@@ -37,13 +37,13 @@ class Grid:
         densities = [NODES_PER_BANDWIDTH[len(positions)] * (4 if s < 0.7 else 2 if s < 1.5 else 1) for s in spreads]
         axes: list[Tensor] = []
         for position, reach, density in zip(positions, reaches, densities, strict=True):
-            scaled = position * density
-            below = scaled.floor()
-            upper = scaled - below
             if reach is not None and reach * density > MAX_CELLS:
                 raise ValueError(GRID_TOO_LARGE)
-            axis, lower = _nodes(below.long(), None if reach is None else math.ceil(reach * density) + 1)
-            pair, split = torch.stack([lower, lower + 1]), torch.stack([1 - upper, upper])
+            # Built in place: a temporary per row outweighs two float32 backbones.
+            split = position.expand(2, -1).mul(density).contiguous()
+            axis, pair = _nodes(split[0].floor_().long(), None if reach is None else math.ceil(reach * density) + 1)
+            pair = pair + torch.arange(2, device=pair.device)[:, None]
+            split[0].copy_(split[1].sub_(split[0])).neg_().add_(1)
             if not axes:
                 nodes, shares = pair, split
             else:
@@ -85,7 +85,7 @@ def _bands(axis: Tensor, spacing: float, power: int) -> Iterator[tuple[Tensor, s
 
 
 def _nodes(below: Tensor, reach: int | None) -> tuple[Tensor, Tensor]:
-    """The nodes in use, and where among them each row's lower node is."""
+    """The nodes in use, and where among them each row's lower node is. `below` is used up."""
     if reach is not None:
         return torch.arange(-reach, reach + 1, device=below.device), below + reach
     low, high = (int(end) for end in below.aminmax())
@@ -93,7 +93,7 @@ def _nodes(below: Tensor, reach: int | None) -> tuple[Tensor, Tensor]:
         used = below.unique()
         used = torch.cat([used, used + 1]).unique()
         return used, torch.searchsorted(used, below)
-    offsets = below - low
+    offsets = below.sub_(low)
     occupied = offsets.bincount(minlength=high - low + 2) > 0
     occupied = occupied | occupied.roll(1)
     return occupied.nonzero()[:, 0] + low, (occupied.cumsum(0) - 1)[offsets]

@@ -157,7 +157,7 @@ def place(
     levels = _joint_levels([axis for axis in axes if isinstance(axis, Levels)])
     kernels = [axis for axis in axes if isinstance(axis, Positions)]
     sloped = [kernel.values for kernel in kernels if kernel.debias]
-    positions = torch.stack(sloped, 1) if sloped else None
+    positions = torch.stack(sloped, 1) if len(sloped) > 1 else sloped[0][:, None] if sloped else None
     strata = 1 if levels is None else levels.size
     grid = None
     if len(kernels) in NODES_PER_BANDWIDTH:
@@ -185,7 +185,7 @@ def place(
         )
     stride = groups
     if grid is not None:
-        index = (nodes[:, :, None] * groups + index[:, None]).flatten(1)
+        index = (nodes.mul_(groups)[:, :, None] + index[:, None]).flatten(1)
         share = shares if share is None else (shares[:, :, None] * share[:, None]).flatten(1)
         stride, strata = groups * grid.size, strata * grid.size
     if levels is not None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,11 @@ import torch
 from torch import Tensor
 
 from ..criteria import Parity
+from ..criteria.cells import Cells
 from ..criteria.part import Part
 from ..members import finish_scores
-from ..solvers.moments import chunks, squared_errors
+from ..solvers.errors import row_errors
+from ..solvers.moments import squared_errors
 from ..solvers.points import Array, Points, to_array
 from ..solvers.problem import Problem
 
@@ -58,59 +62,81 @@ def _quotient(numerator: Tensor, denominator: Tensor) -> Array:
     return to_array(torch.where(denominator > 0, numerator / denominator, math.nan))
 
 
-def _score_errors(problem: Problem, index: int, coefficients: Tensor) -> Tensor:
-    """The summed squared errors of linear scores in a part's marginal cells, without holding any for all rows."""
-    if problem.inputs is None:
-        grams = problem.moments.parts[index].grams
-        assert grams is not None
-        return squared_errors(grams, coefficients)[..., None]
-
-    def summed(rows: slice) -> Tensor:
-        residuals = problem.features(rows).scores(coefficients) - problem.sample.outcomes(rows)
-        return problem.parts[index].marginal_cells.sums(residuals.square_().sum(-1, keepdim=True), rows)
-
-    return torch.stack([summed(rows) for rows in chunks(problem.sample.size, problem.loading.shape[1])]).sum(0)
+Terms = dict[str, tuple[Cells, Tensor | None]]
 
 
-def _group_figures(problem: Problem, points: Points) -> dict[str, Array]:
-    """Per part, `(heads, labels, 1, groups, K)` rates and errors."""
-    coefficients, figures = problem.coefficients(points.weights), {}
-    if not problem.is_summable:
-        outputs = problem.outputs(points.weights, points["cutoff"])[0]
-        errors = problem.row_errors(outputs)[..., None]
+def _sum_over_rows(problem: Problem, points: Points, terms: Callable[[Tensor, Tensor], Terms]) -> dict[str, Tensor]:
+    """The cells' sums of the `terms` of scores and outcomes, for all the heads in one pass over the rows."""
+    totals: dict[str, tuple[Cells, Tensor]] = {}
+    for rows, scores in problem.scores_in_chunks(problem.coefficients(points.weights)):
+        for name, (cells, values) in terms(scores, problem.sample.outcomes(rows)).items():
+            if values is not None:
+                sums = cells.accumulate(values, rows)
+                totals[name] = cells, totals[name][1].add_(sums) if name in totals else sums
+    return {name: cells.finish(sums) for name, (cells, sums) in totals.items()}
+
+
+def _statistic(name: str, part: Part, cells: Cells, outputs: Tensor, outcomes: Tensor) -> Terms:
+    assert isinstance(part.notion, Parity)
+    numerator, denominator = part.notion.terms_of(outputs, outcomes)
+    return {name: (cells, numerator), f"{name} denominator": (cells, denominator)}
+
+
+def _group_figures(problem: Problem, points: Points, decision_gap: bool) -> dict[str, Array]:
+    """Per part, `(heads, labels, 1, groups, K)` rates and errors; and the gap of a parity's decisions."""
+    coefficients = problem.coefficients(points.weights)
+    cutoffs = coefficients.new_tensor(points["cutoff"])[:, None, None]
+
+    def terms(scores: Tensor, outcomes: Tensor) -> Terms:
+        outputs = finish_scores(scores, problem.head.output, cutoffs).double()
+        errors = row_errors(outputs, outcomes, problem.head, problem.options.loss)[..., None]
+        decisions = finish_scores(scores, "decision", 0.5).double() if decision_gap else None
+        found: Terms = {}
+        for index, part in enumerate(problem.parts):
+            cells = part.marginal_cells
+            found[f"error {index}"] = cells, errors
+            if not has_own_rates(part):
+                found[f"rate {index}"] = cells, outputs
+            elif not problem.is_summable:
+                found |= _statistic(f"rate {index}", part, cells, outputs, outcomes)
+            if decisions is not None:
+                found |= _statistic(f"decisions {index}", part, part.cells, decisions, outcomes)
+        return found
+
+    sums = {} if problem.inputs is None else _sum_over_rows(problem, points, terms)
+    figures, gaps = {}, []
     for index, part in enumerate(problem.parts):
-        cells, denominator = part.marginal_cells, None
+        cells, rate, error, decided = part.marginal_cells, f"rate {index}", f"error {index}", f"decisions {index}"
         if problem.is_summable:
-            rates = problem.summed_statistic(index, coefficients, cells)
-        elif has_own_rates(part):
-            assert isinstance(part.notion, Parity)
-            numerator, denominator = part.notion.row_terms(part, outputs)
-            rates = cells.sums(numerator)
-        else:
-            rates = cells.sums(outputs)
-        summed_errors = _score_errors(problem, index, coefficients) if problem.is_summable else cells.sums(errors)
-        figures[f"rate {index}"] = _quotient(rates, cells.mass if denominator is None else cells.sums(denominator))
-        figures[f"error {index}"] = _quotient(summed_errors, cells.mass)
-    return figures
+            sums[rate] = problem.summed_statistic(index, coefficients, cells)
+        if problem.inputs is None:
+            grams = problem.moments.parts[index].grams
+            assert grams is not None
+            sums[error] = squared_errors(grams, coefficients)[..., None]
+        figures[rate] = _quotient(sums[rate], sums.get(f"{rate} denominator", cells.mass))
+        figures[error] = _quotient(sums[error], cells.mass)
+        if decision_gap:
+            gaps.append(to_array(problem.compare_sums(part, sums[decided], sums.get(f"{decided} denominator")).gap()))
+    return figures | ({"decision_gap": np.max(gaps, 0)} if gaps else {})
 
 
 def _conditional_figures(problem: Problem, points: Points) -> dict[str, Array]:
     conditional = [index for index, part in enumerate(problem.parts) if part.is_conditional]
-    if not conditional:
-        return {}
-    if problem.inputs is None:
-        comparisons = problem.evaluate_sums(points.weights).comparisons
-        return {"worst_stratum": np.max([to_array(comparisons[index].worst_stratum()) for index in conditional], 0)}
-    outputs = problem.outputs(points.weights, points["cutoff"])[0]
     parts = [problem.parts[index] for index in conditional]
-    figures = {"worst_stratum": np.max([to_array(part.compare(outputs).worst_stratum()) for part in parts], 0)}
+    outputs = None if problem.inputs is None else problem.outputs(points.weights, points["cutoff"])[0]
+    if problem.is_summable or outputs is None:
+        every = problem.evaluate_sums(points.weights).comparisons
+        comparisons = [every[index] for index in conditional]
+    else:
+        comparisons = [part.compare(outputs) for part in parts]
+    figures = {"worst_stratum": np.max([to_array(comparison.worst_stratum()) for comparison in comparisons], 0)}
+    if outputs is None:
+        return figures
     floors = [[float(p.notion.noise_floor(p, head)) for head in outputs] for p in parts if isinstance(p.notion, Parity)]
     return figures | ({"noise_floor": np.max(floors, 0)} if floors else {})
 
 
 def _decision_gap(problem: Problem, points: Points) -> dict[str, Array]:
-    if problem.head.task == "regression" or problem.head.output == "decision" or problem.inputs is None:
-        return {}
     decisions = finish_scores(problem.scores(points.weights), "decision", 0.5).double()
     return {"decision_gap": np.max([to_array(part.compare(decisions).gap()) for part in problem.parts], 0)}
 
@@ -118,15 +144,21 @@ def _decision_gap(problem: Problem, points: Points) -> dict[str, Array]:
 def with_details(problem: Problem, points: Points, *, decision_gap: bool = True) -> Points:
     """`points` with `rate[...]` and `error[...]` for each cell, and the conditional and decision figures."""
 
-    def columns(batch: slice) -> dict[str, Array]:
-        chosen = points.take(np.arange(len(points))[batch])
-        found = _group_figures(problem, chosen) | _conditional_figures(problem, chosen)
-        return found | (_decision_gap(problem, chosen) if decision_gap else {})
+    def in_batches(figures: Callable[[Problem, Points], dict[str, Array]], on_rows: bool) -> dict[str, Array]:
+        every = np.arange(len(points))
+        return problem.in_batches(
+            lambda batch: figures(problem, points.take(every[batch])), len(every), on_rows=on_rows
+        )
 
-    conditional = any(part.is_conditional for part in problem.parts)
-    found = problem.in_batches(
-        columns, len(points), on_rows=problem.inputs is not None and (decision_gap or conditional)
-    )
+    has_rows = problem.inputs is not None
+    decision_gap &= has_rows and problem.head.task != "regression" and problem.head.output != "decision"
+    # Distances between distributions do not add up over rows, so they need all of a head's decisions at once.
+    additive = all(isinstance(part.notion, Parity) for part in problem.parts)
+    found = in_batches(partial(_group_figures, decision_gap=decision_gap and additive), on_rows=False)
+    if any(part.is_conditional for part in problem.parts):
+        found |= in_batches(_conditional_figures, on_rows=has_rows)
+    if decision_gap:
+        found["decision_gap"] = (found if additive else in_batches(_decision_gap, on_rows=True)).pop("decision_gap")
     cells = list_cells(problem)
     rates = {f"rate[{c.name}]": found[f"rate {c.part}"][:, c.label, 0, c.group, c.column] for c in cells}
     errors = {f"error[{c.name}]": found[f"error {c.part}"][:, c.label, 0, c.group, 0] for c in cells}

@@ -13,9 +13,9 @@ from ..criteria.cells import divide
 from ..criteria.contrast import Bound, Means
 from ..criteria.part import Part
 from ..members import finish_scores
-from ..sample import ALL, Rows
 from .confusion import statistic_terms
 from .cuts import LinearMeans
+from .moments import chunks
 from .points import Array, Points, to_array
 from .problem import Problem
 
@@ -50,12 +50,14 @@ class Lines:
         if not self.is_exact:
             return problem.measure(weights, bound=bound)
         # Each row flips once along the whole line, so a histogram of where gives every head in one pass.
-        margin, change = problem.scores(np.stack([start, step]))[..., 0]
-        margin -= problem.head.threshold + 1e-13  # a score on the cut-off is a decision of 0
-        falls = change.signbit()
-        flip = margin.div_(margin.abs().copysign_(change).add_(change))
-        flip = flip.add_(low).mul_(-steps / (high - low)).add_(1).clamp_(0, steps + 1).long()
-        codes = flip.mul_(4).add_(problem.confusion.labels).add_(falls, alpha=2)
+        labels = problem.confusion.labels
+        codes = torch.empty_like(labels)
+        for rows, scores in problem.scores_in_chunks(problem.coefficients(np.stack([start, step]))):
+            margin, change = scores[..., 0]
+            margin -= problem.head.threshold + 1e-13  # a score on the cut-off is a decision of 0
+            flip = margin.div_(margin.abs().copysign_(change).add_(change))
+            codes[rows] = flip.add_(low).mul_(-steps / (high - low)).add_(1).clamp_(0, steps + 1)
+            codes[rows].mul_(4).add_(labels[rows]).add_(change.signbit(), alpha=2)
 
         def by_head(histogram: Tensor) -> Tensor:
             flipped = histogram.unflatten(-1, (steps + 2, 4)).movedim(-2, 0).cumsum(0)
@@ -74,7 +76,7 @@ class Boundary:
 
     problem: Problem
     decisions: Tensor
-    rows: Rows
+    rows: Tensor
     winner: Tensor
     loser: Tensor
     density: Tensor
@@ -87,34 +89,39 @@ class Boundary:
         scores = problem.scores(weights[None])
         cutoff = problem.cutoffs(scores).nan_to_num(problem.head.threshold)
         scores, classes = scores[0], scores.shape[-1]
+        decisions = finish_scores(scores, "decision", cutoff)
         if classes == 1:
-            margin = scores[:, 0] - cutoff
+            margin = scores[:, 0].sub_(cutoff)
         else:
             top = scores.topk(2, 1)
             margin = top.values[:, 0] - top.values[:, 1]
-        mean = problem.sample.mean
-        width = _BAND * float(mean((margin - mean(margin)).square())) ** 0.5 + 1e-9
-        rows: Rows = ALL
-        density = torch.ones_like(margin)
-        if not everywhere:
-            distance = margin.abs()
+        mean, weight = problem.sample.mean, problem.sample.weight
+        width = _BAND * float(mean((margin - mean(margin)).square_())) ** 0.5 + 1e-9
+        if everywhere:
+            rows, density = torch.arange(len(margin), device=margin.device), margin.fill_(1)
+        else:
+            distance = margin.abs_()
             wanted = min(_BAND_ROWS / problem.effective_rows, 0.5)
             while float(mean((near := distance < width).double())) < wanted:
                 width *= 2
-            rows = (near if problem.sample.weight is None else near & (problem.sample.weight > 0)).nonzero()[:, 0]
+            rows = (near if weight is None else near & (weight > 0)).nonzero()[:, 0]
             density = (1 - distance[rows] / width) / width
-        features, coefficients = problem.features(rows), problem.coefficients(directions)
         if classes == 1:
-            winner, loser = torch.ones_like(density[:, None]), torch.zeros_like(density[:, None])
-            slopes = features.scores(coefficients)[..., 0].T
+            winner, loser = (density.new_full((), side).expand(len(rows), 1) for side in (1, 0))
         else:
             winner, loser = torch.eye(classes, dtype=scores.dtype, device=scores.device)[top.indices[rows]].unbind(1)
-            slopes = features.along(winner - loser) @ coefficients.T
+        coefficients = problem.coefficients(directions)
+        slopes = coefficients.new_empty(len(coefficients), len(rows)).T
+        for chunk in chunks(len(rows), coefficients.shape[1] + problem.values_per_row):
+            features = problem.features(rows[chunk])
+            if classes == 1:
+                slopes[chunk] = features.scores(coefficients)[..., 0].T
+            else:
+                slopes[chunk] = features.along(winner[chunk] - loser[chunk]) @ coefficients.T
         if problem.head.positive_rate is not None:
             # The cut-off follows the scores at the boundary.
-            mass = density if problem.sample.weight is None else density * problem.sample.weight[rows]
+            mass = density if weight is None else density * weight[rows]
             slopes = slopes - mass @ slopes / mass.sum()
-        decisions = finish_scores(scores, "decision", cutoff).double()
         return cls(problem, decisions, rows, winner, loser, density, slopes, width)
 
     def curvature(self) -> Array:
@@ -126,14 +133,14 @@ class Boundary:
     def linearise(self, part: Part) -> LinearMeans:
         """The part's real means, with their smoothed derivatives along the directions."""
         assert isinstance(part.notion, Parity)
-        cells, outcomes = part.cells, self.problem.outcomes[self.rows]
-        sums = [cells.sums(term) for term in part.notion.row_terms(part, self.decisions) if term is not None]
+        cells, outcomes = part.cells, self.problem.sample.outcomes(self.rows)
+        sums = [cells.sums(term) for term in part.notion.row_terms(part, self.decisions.double()) if term is not None]
         flows = (self.slopes * self.density[:, None]).T
         changes = []
         for won, lost in zip(
             statistic_terms(part, self.winner, outcomes), statistic_terms(part, self.loser, outcomes), strict=True
         ):
-            batches = flows.split(max((1 << 22) // max(won.numel(), 1), 1))
+            batches = flows.split(max((1 << 20) // max(won.numel(), 1), 1))
             changes.append(torch.cat([cells.sums(batch[..., None] * (won - lost), self.rows) for batch in batches]))
         at = self.problem.compare_sums(part, *sums)
         if len(sums) == 1:

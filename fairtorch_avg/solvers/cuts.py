@@ -11,10 +11,12 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from ..criteria.contrast import Bound, Means
+from ..sample import ALL, Rows
 from .points import Array, to_array
 
 _MAX_ROUNDS = 400
 _CUTS_PER_ROUND = 600
+_BATCH_VALUES = 1 << 18
 
 
 def least_norm(rows: Array, limits: Array) -> Array:
@@ -45,8 +47,13 @@ class LinearMeans:
 
     def cuts(self, bound: Bound, x: Array) -> tuple[Array, Array]:
         """`(A, b)`: the pieces `A @ x <= b` of the bound that are active at `x`."""
-        stacked = torch.cat([self.at.means[None], self.at.means + self.slopes])
-        values = to_array(self.moved(x).excess(bound, stacked))
+        stacked, moved = torch.cat([self.at.means[None], self.at.means + self.slopes]), self.moved(x)
+        batches = stacked.split(max(_BATCH_VALUES // moved.differences.numel(), 1))
+        kept: Rows = ALL
+        if len(batches) > 1 and len(excess := moved.excess(bound)) > _CUTS_PER_ROUND:
+            # Many groups make many pairs, of which a round takes only the worst. One more shows that some are left.
+            kept = excess.topk(_CUTS_PER_ROUND + 1).indices.sort().values
+        values = np.concatenate([to_array(moved.excess(bound, batch)[:, kept]) for batch in batches])
         return (values[1:] - values[0]).T, -values[0]
 
 

@@ -15,21 +15,21 @@ from ..members import Features, MemberInputs, Members
 from ..sample import Rows, Sample
 
 _CHUNK_VALUES = 1 << 20
-_BLOCK = 512
+BLOCK = 512
 
 
 def chunks(rows: int, values_per_row: int) -> list[slice]:
     """Slices that fit in the cache."""
-    size = max(_CHUNK_VALUES // values_per_row // _BLOCK, 1) * _BLOCK
+    size = max(_CHUNK_VALUES // values_per_row // BLOCK, 1) * BLOCK
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 def _products(left: Tensor, right: Tensor) -> Tensor:
     """`left.T @ right`. BLAS spreads thin matrices over threads only when they come as a batch of blocks."""
-    whole = len(left) // _BLOCK * _BLOCK
-    if whole < 8 * _BLOCK or left.shape[1] * right.shape[1] > 128**2:
+    whole = len(left) // BLOCK * BLOCK
+    if whole < 8 * BLOCK or left.shape[1] * right.shape[1] > 128**2:
         return left.T @ right
-    blocks = left[:whole].unflatten(0, (-1, _BLOCK)).mT @ right[:whole].unflatten(0, (-1, _BLOCK))
+    blocks = left[:whole].unflatten(0, (-1, BLOCK)).mT @ right[:whole].unflatten(0, (-1, BLOCK))
     return blocks.sum(0) if whole == len(left) else blocks.sum(0).addmm_(left[whole:].T, right[whole:])
 
 

@@ -200,7 +200,7 @@ class PluginRoute(Route):
         members = self.problem.members
         if not self._lines.is_exact or not members.constants:
             return weights
-        margin = self.problem.scores(weights)[0, :, 0] - self.problem.head.threshold
+        margin = self.problem.scores(weights)[0, :, 0].sub_(self.problem.head.threshold)
         near = margin[margin.abs() < 1e-4].tolist()
         above = min((value for value in near if value > 1e-12), default=1e-4)
         below = max((value for value in near if value <= 1e-12), default=-1e-4)

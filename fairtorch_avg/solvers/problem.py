@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..options import FitOptions
 from ..sample import ALL, Rows, Sample
 from .confusion import Confusion
 from .errors import constant_error, row_errors
-from .moments import Moments, chunks, compares_squared_error, finish_features, squared_errors
+from .moments import BLOCK, Moments, chunks, compares_squared_error, finish_features, squared_errors
 from .points import Array, Evaluation, Points, to_array
 
 _BATCH_VALUES = 1 << 20
@@ -89,22 +89,25 @@ class Problem:
         return self.inputs
 
     @cached_property
+    def values_per_row(self) -> int:
+        """The size of one row's `Features`."""
+        vectors = self._intercept.start
+        return vectors * self.members.width + (self.loading.shape[1] - vectors) // self.members.width
+
+    @cached_property
     def _cached_features(self) -> Features | None:
-        size = self.sample.size * self.loading.shape[1] if self.members.width == 1 else self._rows().preds.numel()
-        if size > _CACHED_VALUES or self.is_summable:
+        size, width, vectors = self.sample.size, self.members.width, self._intercept.start
+        if size * self.values_per_row > _CACHED_VALUES or self.is_summable:
             return None
-        if self.members.width > 1:
-            return self.members.features(self._rows())
-        # With each feature's values side by side, scoring is three times as fast.
-        table, split = self.loading.new_empty(self.loading.shape[1] - 1, self.sample.size), self._intercept.start
-        for rows in chunks(self.sample.size, 8 * len(table)):
+        # With each feature's values side by side, scoring copies nothing and is three times as fast.
+        vector = self.loading.new_empty(vectors, size, width).transpose(0, 1)
+        scalar = self.loading.new_empty(self.values_per_row - vectors * width - 1, size).T
+        for rows in chunks(size, 8 * self.values_per_row):
             features = self.members.features(self._rows(), rows)
-            table[:split, rows] = features.vector[..., 0].T
+            vector[rows] = features.vector
             if features.scalar is not None:
-                table[split:, rows] = features.scalar.T
-        return Features(
-            table[:split].T[..., None], table[split:].T if split < len(table) else None, self.members.origin
-        )
+                scalar[rows] = features.scalar
+        return Features(vector, scalar if scalar.numel() else None, self.members.origin)
 
     def features(self, rows: Rows = ALL) -> Features:
         cached = self._cached_features
@@ -128,7 +131,6 @@ class Problem:
         coefficients = self.coefficients(weights)
         if self._cached_features is not None:
             return self._cached_features.scores(coefficients)
-        pieces = chunks(self.sample.size, self.loading.shape[1])
         if coefficients.requires_grad:
             # Recomputing each chunk's features in the backward pass saves a float64 copy of all rows.
             from torch.utils.checkpoint import checkpoint
@@ -136,8 +138,18 @@ class Problem:
             def piece(coefficients: Tensor, rows: slice) -> Tensor:
                 return self.features(rows).scores(coefficients)
 
+            pieces = chunks(self.sample.size, self.values_per_row)
             return torch.cat([checkpoint(piece, coefficients, rows, use_reentrant=False) for rows in pieces], 1)
-        return torch.cat([self.features(rows).scores(coefficients) for rows in pieces], 1)
+        scores = coefficients.new_empty(len(coefficients), self.sample.size, self.members.width)
+        for rows, values in self.scores_in_chunks(coefficients):
+            scores[:, rows] = values
+        return scores
+
+    def scores_in_chunks(self, coefficients: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Any number of heads' scores, a few rows at a time."""
+        pieces = chunks(self.sample.size, self.values_per_row + 2 * len(coefficients) * self.members.width)
+        for rows in pieces if len(pieces) > 1 else [ALL]:
+            yield rows, self.features(rows).scores(coefficients)
 
     def cutoffs(self, scores: Tensor) -> Tensor:
         """Each head's cut-off. With `positive_rate` it lies between two scores, or is NaN if ties forbid the rate."""
@@ -224,15 +236,17 @@ class Problem:
     @cached_property
     def batch_size(self) -> int:
         """How many heads to measure at once, so that no step holds rows times lambdas."""
-        rows = 0 if self.is_summable else self.sample.size * self.members.width
-        return max(_BATCH_VALUES // (rows + self.table_size), 1)
+        return self.heads_at_once(on_rows=not self.is_summable)
+
+    def heads_at_once(self, on_rows: bool) -> int:
+        rows = self.sample.size if on_rows else min(self.sample.size, BLOCK)  # the smallest chunk
+        return max(_BATCH_VALUES // (rows * self.members.width + self.table_size), 1)
 
     def in_batches(
-        self, columns: Callable[[slice], dict[str, Array]], count: int, *, on_rows: bool = False
+        self, columns: Callable[[slice], dict[str, Array]], count: int, *, on_rows: bool | None = None
     ) -> dict[str, Array]:
-        """Join the columns of each batch of heads. `on_rows` says that they need the rows even if summable."""
-        size = max(_BATCH_VALUES // (self.sample.size * self.members.width), 1) if on_rows else self.batch_size
-        size = min(size, self.batch_size)
+        """Join the columns of each batch of heads. `on_rows` overrides whether they hold all the rows."""
+        size = self.batch_size if on_rows is None else self.heads_at_once(on_rows)
         pieces = [columns(slice(start, start + size)) for start in range(0, count, size)]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 

@@ -88,6 +88,9 @@ class Route:
     def contrast_rows(self, index: int) -> Array:
         """`(terms, members)`: for linear scores, the part's squared penalty is `|rows @ weights|^2`."""
         problem, part = self.problem, self.problem.parts[index]
-        residuals = problem.compare_sums(part, problem.score_sums(part.cells, problem.loading)).residuals()
-        rows = residuals.T * math.sqrt(part.coefficient)
+        sums = problem.score_sums(part.cells, problem.loading)
+        # Pairs of groups far outnumber the groups, so few members' pairs are worked on at once.
+        batches = sums.split(problem.heads_at_once(on_rows=False))
+        rows = torch.cat([problem.compare_sums(part, batch).residuals() for batch in batches])
+        rows = rows.mul_(math.sqrt(part.coefficient)).T
         return to_array(torch.linalg.qr(rows, mode="r").R if len(rows) > rows.shape[1] else rows)
