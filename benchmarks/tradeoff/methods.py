@@ -82,7 +82,7 @@ RETRAINING_PEER = Method(
     "exponentiated-gradient",
     "peers.exponentiated_gradient:run",
     _blind_with_two_groups,
-    max_splits=2,
+    max_splits=1,
     cap=f"two groups only; {REDUCTION_ROUNDS} rounds of {REDUCTION_TREES} boosted trees on at most "
     f"{REDUCTION_ROWS:,} train and calibration rows",
 )

@@ -14,6 +14,7 @@ from .points import Array
 MAX_STEPS = 500
 _TOLERANCE = 1e-9
 _KINK_TOLERANCE = 1e-5
+_STALL_STEPS, _STALL_TOLERANCE = 15, 1e-6
 _LINE_STEPS = 25
 
 Limits = tuple[Array, Array] | None
@@ -60,7 +61,7 @@ def _descend(start: Iterate, limits: Limits) -> Generator[Array, tuple[float, Ar
     """BFGS with a weak Wolfe search, which also copes with kinks. It yields the points that it wants evaluated."""
     z, inverse = start.z, start.inverse
     value, gradient = yield z
-    calm = 0
+    calm, values = 0, [value]
     for _ in range(MAX_STEPS):
         if not np.isfinite(gradient).all():
             break
@@ -87,6 +88,10 @@ def _descend(start: Iterate, limits: Limits) -> Generator[Array, tuple[float, Ar
             return Iterate(z, inverse, bool(-slope <= _KINK_TOLERANCE * abs(value)))
         moved, change = accepted[0] * step, accepted[2] - gradient
         z, value, gradient = z + moved, accepted[1], accepted[2]
+        values.append(value)
+        # At a kink the gradient never vanishes, so a long run without progress is the only sign of arrival.
+        if len(values) > _STALL_STEPS and values[-1 - _STALL_STEPS] - value <= _STALL_TOLERANCE * abs(value):
+            return Iterate(z, inverse, True)
         if (curvature := moved @ change) > 0:
             keep = np.eye(len(z)) - np.outer(moved, change) / curvature
             inverse = keep @ inverse @ keep.T + np.outer(moved, moved) / curvature
