@@ -117,7 +117,7 @@ class CalibrationDataModule(LightningDataModule):
                 raise ValueError(f"`{name}` has {min(wrong)} rows but `target` has {size}. Pass one entry per row.")
         self.batch_size = int(batch_size)
         self.rows = _split(self.columns["groups"], size, validation_size, test_size, seed)
-        if validation_size == 0:
+        if not len(self.rows["validation"]):
             vars(self)["val_dataloader"] = None  # how Lightning is told that there is none
 
     @classmethod
@@ -150,9 +150,13 @@ class CalibrationDataModule(LightningDataModule):
             **options,
         )
 
-    def _loader(self, part: str) -> Slices:
-        if not len(self.rows[part]):
+    def setup(self, stage: str) -> None:
+        # Checked here because an error inside a loader hook leaves Lightning's patch on `DataLoader` in place.
+        part = "validation" if stage == "validate" else "test"
+        if stage != "fit" and not len(self.rows[part]):
             raise ValueError(f"There are no {part} rows. Raise `{part}_size`, or pass a loader to the Trainer.")
+
+    def _loader(self, part: str) -> Slices:
         place = (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
         return Slices(self.columns, self.rows[part], self.batch_size, *place)
 

@@ -147,6 +147,7 @@ class SumStore:
         self._tally = tally if self._tally is None else self._tally + tally
 
     def _sum(self, data: Data) -> Tally:
+        data = data if self._fitted is None else data.matched(self._fitted)
         columns = (data.target, data.groups, data.covariates, data.sample_weight)
         allow_missing = self._options.missing_groups == "ignore"
         sample = Sample.read(data.preds, *columns, task=self._head.task, allow_missing=allow_missing)
@@ -208,9 +209,12 @@ class SumStore:
 
     def _parts(self, tally: Tally) -> list[Part]:
         totals, width, allow_missing = tally.totals, self._head.width, self._options.missing_groups == "ignore"
-        groups = {name: None for argument, name in self._columns if argument == "groups"}
+        groups, covariates = (
+            {name: None for argument, name in self._columns if argument == wanted}
+            for wanted in ("groups", "covariates")
+        )
         sample = SummedSample(
-            totals.size, width, tally.gram.device, None, groups, {}, None, allow_missing, totals=totals
+            totals.size, width, tally.gram.device, None, groups, covariates, None, allow_missing, totals=totals
         )
         # With no group in any row, this drops the stand-in's cells.
         sums = [part if labels else part.placed([], 0) for part, labels in zip(tally.parts, tally.labels, strict=True)]

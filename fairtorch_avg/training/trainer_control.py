@@ -15,14 +15,14 @@ from torch import nn
 class Loan:
     """The Trainer's settings and the models' devices, which one run changes and `give_back` restores."""
 
-    def __init__(self, trainer: Trainer, models: list[Any]) -> None:
+    def __init__(self, trainer: Any, models: list[Any]) -> None:
         strategy = trainer.strategy
         if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or "DeepSpeed" in type(strategy).__name__:
             raise ValueError(
                 f"`strategy` is {type(strategy).__name__}, but a head has no large parameters to shard. "
                 'Use one device, or strategy="ddp".'
             )
-        self._trainer: Any = trainer
+        self._trainer = trainer
         self._precision, self._log_interval = strategy.precision_plugin, self._trainer.log_every_n_steps
         self._homes = [
             (module, tensor.device)
