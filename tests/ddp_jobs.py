@@ -8,12 +8,12 @@ from pathlib import Path
 import lightning as L
 import numpy as np
 import torch
-from fairtorch_avg.callbacks import FairnessMonitor, ParetoFrontLogger
 from lightning.pytorch.loggers import CSVLogger
 from lightning_kit import DECISIONS, SCORES, Stream, loader, make_module, make_nets, make_rows, take, trainer
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from fairtorch_avg import CalibrationDataModule, EqualizedOdds
+from fairtorch_avg.callbacks import FairnessMonitor, ParetoFrontLogger
 
 ROWS, FRESH = make_rows(641), make_rows(1501, seed=1)  # in batches of 64, the padding is a batch by itself
 AWARE = {"group_aware": True}

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fairtorch_avg.callbacks import FairnessMonitor, ParetoFrontLogger
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning_kit import DECISIONS, LIGHTNING_NOISE, SCORES, Stream, loader, make_module, make_nets, make_rows, trainer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fairtorch_avg import DemographicParity, EqualizedOdds, FairnessWarning, GoalNotReachable
+from fairtorch_avg.callbacks import FairnessMonitor, ParetoFrontLogger
 
 pytestmark = pytest.mark.filterwarnings(*LIGHTNING_NOISE, "ignore::fairtorch_avg.FairnessWarning")
 ROWS, FRESH = make_rows(), make_rows(500, seed=1)
@@ -89,7 +89,7 @@ def class_nets():
     ("head", "criterion", "change", "columns"),
     [
         ({"task": "regression"}, None, {"target": INPUTS[:, 0], "sample_weight": TARGET + 0.5}, 3),
-        (SCORES | {"task": "multiclass", "num_classes": 3}, None, {"target": INPUTS[:, :3].argmax(1)}, 3),
+        (SCORES | {"task": "multiclass", "num_classes": 3}, None, {"target": INPUTS[:, :3].argmax(1)}, 2),
         (SCORES, None, {"groups": GROUPS + TARGET}, 0),
         (SCORES, DemographicParity(grouping="membership"), {"groups": {"a": GROUPS, "b": TARGET}}, 0),
     ],

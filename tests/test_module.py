@@ -7,7 +7,6 @@ import warnings
 
 import pytest
 import torch
-from fairtorch_avg.callbacks import ParetoFrontLogger
 from lightning.pytorch import Callback
 from lightning.pytorch.plugins.precision import MixedPrecision
 from lightning_kit import (
@@ -36,6 +35,7 @@ from fairtorch_avg import (
     GoalNotReachable,
     fit_front,
 )
+from fairtorch_avg.callbacks import ParetoFrontLogger
 
 pytestmark = pytest.mark.filterwarnings(*LIGHTNING_NOISE, "ignore::fairtorch_avg.FairnessWarning")
 ROWS, FRESH = make_rows(), make_rows(500, seed=1)
