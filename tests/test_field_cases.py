@@ -2,14 +2,24 @@
 
 import pickle
 
+import lightning as L
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import accuracy_score, precision_score
+from torch.utils.data import DataLoader
 from torchmetrics.classification import BinaryAccuracy, BinaryPrecision
 
-from fairtorch_avg import DemographicParity, EqualizedOdds, FairAveragingHead, audit, fit_front, train_corrector
+from fairtorch_avg import (
+    DemographicParity,
+    EqualizedOdds,
+    FairAveragingHead,
+    FairAveragingModule,
+    audit,
+    fit_front,
+    train_corrector,
+)
 from fairtorch_avg.criteria import Buckets, Discrete, EqualOpportunity, Sufficiency
 from fairtorch_avg.metrics import FairnessGap
 
@@ -62,6 +72,8 @@ def test_group_columns_are_matched_by_name_or_else_by_position(grouping, columns
     for groups in (FRESH[columns[::-1]], FRESH[columns].to_numpy()):
         pd.testing.assert_frame_equal(front.evaluate(FRESH[MODELS], FRESH.y, groups).to_frame(), expected)
         pd.testing.assert_frame_equal(audit(head, FRESH[MODELS], FRESH.y, groups).to_frame(), report)
+    decided_here = audit(head, FRESH[MODELS], FRESH.y, FRESH[columns[::-1]], small_groups="error")
+    pd.testing.assert_frame_equal(decided_here.to_frame(), report)
 
 
 def test_other_group_columns_with_the_same_labels_certify_nothing():
@@ -110,6 +122,7 @@ def test_shuffled_series_inside_a_dict_or_list_are_refused():
         lambda: fit_front([FIT.p.to_numpy(), shuffled.q], FIT.y, FIT.sex, criterion, **SCORES),
         lambda: fitted({"sex": shuffled.sex}, criterion),
         lambda: criterion(FIT.p, None, {"sex": shuffled.sex}),
+        lambda: audit(head, FIT[MODELS], FIT.y, FIT.sex, baseline=shuffled.p),
         lambda: train_corrector(FIT[MODELS], shuffled.sex),
         lambda: head({"p": FIT.p, "q": shuffled.q}),
     ):
@@ -191,3 +204,33 @@ def test_naming_the_good_outcome_in_an_audit_keeps_the_fitted_criterion():
 def test_sufficiency_shows_no_ratio():
     options = {"task": "binary", "output": "probability", "constants": False, "lambdas": [1]}
     assert fit_front(FIT[MODELS] / 2, FIT.y, FIT.sex, Sufficiency(), **options).to_frame().ratio.isna().all()
+
+
+@pytest.mark.parametrize("options", [{}, {"small_groups": "error"}])
+def test_a_new_group_does_not_hide_that_a_fitted_one_is_absent(options):
+    head = fitted(FIT.race, DemographicParity(), output="decision", favorable_label=1).select(max_gap=0.3)
+    result = audit(head, FRESH[MODELS], FRESH.y, FRESH.race.replace("a", "z"), **options)
+    assert result.verdict == "inconclusive"
+    assert "no rows for 'a'" in result.facts["reason"]
+    assert "no rows for 'a'" in result.facts["four_fifths"]["reason"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("keep_rows", [True, False])
+def test_a_validation_loader_may_order_its_columns_otherwise(keep_rows):
+    def loader(frame, step):
+        def table(*names):
+            return {name: torch.tensor(frame[name].to_numpy()) for name in names[::step]}
+
+        inputs, target = (torch.tensor(frame[name].to_numpy()) for name in (MODELS, "y"))
+        return DataLoader([(inputs, target, table("old", "urban"), table("region", "income"))], batch_size=None)
+
+    def gap(step):
+        head = FairAveragingHead([lambda x: x[:, 0], lambda x: x[:, 1]], **SCORES)
+        criterion = DemographicParity(grouping="separate", given=[Buckets([1]), Buckets([4])])
+        trainer = L.Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False)
+        module = FairAveragingModule(head, criterion, lam=1, keep_rows=keep_rows)
+        trainer.fit(module, loader(FIT, 1), loader(FRESH, step))
+        return float(trainer.callback_metrics["validation/gap"])
+
+    assert gap(-1) == gap(1)

@@ -16,6 +16,7 @@ from ..fitting.details import facts_of
 from ..fitting.recipe import require_goal_suits
 from ..head import FairAveragingHead
 from ..head_state import json_safe, write_whole
+from ..inputs import require_aligned
 from ..options import Goal
 from . import findings
 from .flags import flags
@@ -138,11 +139,12 @@ def audit(
     goal = _goal(head, dict(zip(_TESTABLE, (max_gap, min_ratio, max_error), strict=True)), criterion is None)
     require_goal_suits(goal, state.layout.options, recipe.options, recipe.criterion)
     columns = {"target": target, "groups": groups, "covariates": covariates, "sample_weight": sample_weight}
+    require_aligned(inputs=inputs, baseline=baseline, **columns)
     as_fitted = criterion is None and small_groups is None and min_group_size is None
     with torch.inference_mode(False), torch.no_grad():
         data = read_rows(head, inputs, correctors, batch_size, **columns)
         with torch.autocast(data.preds.device.type, enabled=False):
-            subject = Subject.of(state, recipe, data, baseline, as_fitted)
+            subject = Subject.of(state, recipe, data, baseline, criterion is None, as_fitted)
             return Audit(_facts(head, subject, goal, confidence))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..criteria import Criterion
 from ..criteria.config import from_config
 from ..criteria.part import Part
-from ..fitting.recipe import Data, Recipe
+from ..fitting.recipe import Data, Recipe, require_distinct_names
 from ..groups import Attribute
 from ..head import FairAveragingHead, check_member_inputs
 from ..head_state import HeadState, json_safe
@@ -87,6 +87,7 @@ def recipe_of(state: HeadState, criterion: Criterion | None, given: Mapping[str,
 
 
 def _covered(part: Part, options: FitOptions) -> Part:
+    require_distinct_names(part)
     counts, included = part.row_counts(), part.included
     if len(counts) > 2:
         included = included & (counts.sum(1, keepdim=True) > 0)  # a class that never occurs is no one's cell
@@ -101,12 +102,19 @@ def _with_fitted_groups(attribute: Attribute, recipe: Recipe) -> Attribute:
     return attribute.including(min(fitted, key=len, default=()))
 
 
-def problem_afresh(recipe: Recipe, sample: Sample, inputs: MemberInputs | None) -> Problem:
-    """A problem whose coverage is decided on these rows."""
-    attributes = [
+def _attributes(recipe: Recipe, sample: Sample, own_criterion: bool) -> list[list[Attribute]]:
+    if own_criterion and recipe.coverage:
+        return recipe.attributes_as_fitted(sample)
+    return [
         [_with_fitted_groups(attribute, recipe) for attribute in sample.attributes(notion.grouping)]
         for _, notion in recipe.criterion.terms
     ]
+
+
+def problem_afresh(
+    recipe: Recipe, sample: Sample, inputs: MemberInputs | None, attributes: list[list[Attribute]]
+) -> Problem:
+    """A problem whose coverage is decided on these rows. `attributes` has a list for each term."""
     if any(len(attribute.labels) < 2 for term in attributes for attribute in term):
         raise ValueError("`groups` has fewer than two groups, so there is nothing to compare. Pass rows of more.")
     parts = [_covered(part, recipe.options) for part in recipe.criterion.parts(sample, attributes)]
@@ -155,20 +163,27 @@ class Subject:
     outputs: Tensor
 
     @classmethod
-    def of(cls, state: HeadState, recipe: Recipe, data: Data, baseline: Any, as_fitted: bool) -> Subject:
+    def of(
+        cls, state: HeadState, recipe: Recipe, data: Data, baseline: Any, own_criterion: bool, as_fitted: bool
+    ) -> Subject:
+        if own_criterion:
+            data = data.matched(recipe.layout, "Pass those or, to audit other columns, a `criterion` and a goal.")
         if as_fitted:
             problem = recipe.on_fresh(data)
         else:
             inputs = check_member_inputs(recipe.layout, data.preds, data.correctors, data.groups)
-            problem = problem_afresh(recipe, recipe.sample(data), inputs)
+            sample = recipe.sample(data)
+            problem = problem_afresh(recipe, sample, inputs, _attributes(recipe, sample, own_criterion))
         name, before = _baseline(baseline, state, problem)
         after = problem.outputs(np.array([state.weights]), np.array([state.cutoff]))[0][0]
         return cls(state, recipe, problem, name, torch.stack([before, after]))
 
     def trial(self, criterion: Criterion | None = None) -> Trial:
-        """The two under the audited criterion, or under another that reads no covariates."""
+        """The two under the audited criterion, or under a notion with the same grouping and no covariates."""
         problem = self.problem
         if criterion is not None:
             recipe = _measuring(self.recipe, criterion)
-            problem = problem_afresh(recipe, replace(problem.sample, covariates={}), problem.inputs)
+            count = len(problem.sample.attributes(recipe.criterion.terms[0][1].grouping))
+            attributes = [[part.attribute for part in problem.parts[:count]]]
+            problem = problem_afresh(recipe, replace(problem.sample, covariates={}), problem.inputs, attributes)
         return Trial(problem, 2, self.outputs.__getitem__)

@@ -244,13 +244,16 @@ class Recipe:
         data = data.matched(self.layout)
         sample = self.sample(data)
         inputs = check_member_inputs(self.layout, data.preds, data.correctors, data.groups)
+        parts = self.covered_as_fitted(self.criterion.parts(sample, self.attributes_as_fitted(sample)))
+        return Problem(self.layout, self.options, self.criterion, sample, parts, inputs)
+
+    def attributes_as_fitted(self, sample: Sample) -> list[list[Attribute]]:
+        """Each term's attributes, which list the fit's groups even where they have no rows."""
         found = [sample.attributes(notion.grouping) for _, notion in self.criterion.terms]
         if sum(map(len, found)) != len(self.coverage):
             raise ValueError("`groups` has other columns than in the fit. Pass the same ones, in the same order.")
         known = iter(self.coverage)
-        attributes = [[attribute.including(next(known).labels) for attribute in term] for term in found]
-        parts = self.covered_as_fitted(self.criterion.parts(sample, attributes))
-        return Problem(self.layout, self.options, self.criterion, sample, parts, inputs)
+        return [[attribute.including(next(known).labels) for attribute in term] for term in found]
 
     def covered_as_fitted(self, parts: Sequence[Part]) -> list[Part]:
         covered = []
