@@ -83,7 +83,7 @@ def plot_front(front: ParetoFront, validation: ParetoFront | None, confidence: f
     ax.margins(x=0.14, y=0.08)
     ax.set_xlim(left=-0.03 * ax.get_xlim()[1])
     ax.set(xlabel="gap between groups", ylabel="error", title=_literal(describe(front.recipe.criterion)))
-    ax.legend(frameon=False, fontsize=9)
+    ax.legend(fontsize=9, edgecolor="none", framealpha=1)
     return figure
 
 

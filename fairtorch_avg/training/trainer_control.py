@@ -22,7 +22,7 @@ class Loan:
                 f"`strategy` is {type(strategy).__name__}, but a head has no large parameters to shard. "
                 'Use one device, or strategy="ddp".'
             )
-        self._trainer = trainer
+        self._trainer: Any = trainer  # `log_every_n_steps` is set outside the class
         self._precision, self._log_interval = strategy.precision_plugin, self._trainer.log_every_n_steps
         self._homes = [
             (module, tensor.device)
