@@ -54,9 +54,10 @@ class Summary:
             if group.get("interval"):
                 note += f"; 95% interval of the rate {' to '.join(map(_number, group['interval']))}"
             groups.append([group["group"], str(group["rows"]), *(_number(group[name]) for name in _RATES), note])
+        rows_name = record.get("rows_name", "calibration")
         return "\n".join(
             [
-                f"{record['criterion']}, {record['goal']}, on {record['rows']:,} calibration rows",
+                f"{record['criterion']}, {record['goal']}, on {record['rows']:,} {rows_name} rows",
                 *([describe_certificate(record["certificate"])] if "certificate" in record else []),
                 *_table(overall),
                 f"The best constant's error is {_number(record['constant_error'])}.",

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit, softmax
+from worlds import world
 
 from fairtorch_avg import Buckets, DemographicParity, EqualizedOdds, Kernel, PredictiveParity, fit_front
 from fairtorch_avg.criteria import cells
@@ -51,3 +52,12 @@ def test_the_smallest_chunks_give_the_same_front_and_head(case, monkeypatch):
     chunked_frame, chunked_weights = fit(*case)
     pd.testing.assert_frame_equal(chunked_frame, frame, rtol=1e-6, atol=1e-8)
     np.testing.assert_allclose(chunked_weights, weights, atol=1e-7)
+
+
+@pytest.mark.parametrize("criterion", [EqualizedOdds(), PredictiveParity()])
+def test_gradients_taken_in_pieces_give_the_same_weights(criterion, monkeypatch):
+    data = world()
+    options = {"output": "probability", "lambdas": [0.1], "sample_weight": np.linspace(0.5, 2, len(data.target))}
+    whole = data.fit(criterion, **options).weights
+    monkeypatch.setattr(moments, "_CHUNK_VALUES", 1)
+    np.testing.assert_allclose(data.fit(criterion, **options).weights, whole, atol=1e-6)

@@ -313,6 +313,7 @@ class ParetoFront:
         record |= {
             "fit": fit_record(self.recipe, goal, self.useful_points),
             "earlier_signatures": self._earlier_signatures,
+            "rows_name": self.rows_name,
         }
         for message in record["warnings"]:
             warnings.warn(message, FairnessWarning, stacklevel=3)

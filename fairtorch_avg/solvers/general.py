@@ -9,12 +9,16 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from ..criteria import Parity
 from ..criteria.contrast import Bound
 from ..members import finish_scores
+from .confusion import statistic_terms
 from .cuts import least_norm
 from .descent import Iterate, Objective, minimise
-from .errors import steering_log_loss
+from .errors import row_errors, steering_log_loss
+from .moments import chunks
 from .points import Array, Evaluation, Points, to_array
 from .quadratic import RidgePath
 from .route import Route, inside, spread_evenly
@@ -35,11 +39,39 @@ class GeneralRoute(Route):
         problem = self.problem
         if problem.is_summable:
             return problem.evaluate_sums(weights)
-        scores = problem.scores(weights)
-        outputs = finish_scores(scores, problem.head.output, 0.0)
-        log = problem.options.loss == "log"
-        errors = steering_log_loss(outputs, scores, problem.outcomes) if log else problem.row_errors(outputs)
+        pieces = chunks(problem.sample.size, 2 * problem.members.width)
+        if len(pieces) > 1 and all(isinstance(part.notion, Parity) for part in problem.parts):
+            return self._evaluate_in_pieces(problem.coefficients(weights), pieces)
+        outputs, errors = self._outputs_and_errors(problem.scores(weights), problem.outcomes)
         return Evaluation(problem.sample.mean(errors), problem.parts, [part.compare(outputs) for part in problem.parts])
+
+    def _outputs_and_errors(self, scores: Tensor, outcomes: Tensor) -> tuple[Tensor, Tensor]:
+        head, loss = self.problem.head, self.problem.options.loss
+        outputs = finish_scores(scores, head.output, 0.0)
+        if loss == "log":
+            return outputs, steering_log_loss(outputs, scores, outcomes)
+        return outputs, row_errors(outputs, outcomes, head, loss)
+
+    def _evaluate_in_pieces(self, coefficients: Tensor, pieces: list[slice]) -> Evaluation:
+        """The backward pass computes each piece of the rows again, so that autograd holds one at a time."""
+        problem, sample = self.problem, self.problem.sample
+
+        def sums(coefficients: Tensor, rows: slice) -> list[Tensor]:
+            outcomes = sample.outcomes(rows)
+            outputs, errors = self._outputs_and_errors(problem.features(rows).scores(coefficients), outcomes)
+            terms = [statistic_terms(part, outputs, outcomes) for part in problem.parts]
+            return [
+                errors.sum(-1) if sample.weight is None else errors @ sample.weight[rows],
+                *(
+                    torch.stack([p.cells.accumulate(t, rows) for t in own])
+                    for p, own in zip(problem.parts, terms, strict=True)
+                ),
+            ]
+
+        found = [checkpoint(sums, coefficients, rows, use_reentrant=False) for rows in pieces]
+        error, *tables = (torch.stack(column).sum(0) for column in zip(*found, strict=True))
+        comparisons = [problem.compare_sums(p, *p.cells.finish(t)) for p, t in zip(problem.parts, tables, strict=True)]
+        return Evaluation(error / sample.total, problem.parts, comparisons)
 
     def _evaluate_at(self, z: Tensor) -> Evaluation:
         coordinates = self.coordinates
