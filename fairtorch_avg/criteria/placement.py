@@ -14,10 +14,11 @@ from ..inputs import MISSING, encode_labels
 from ..sample import ALL, Rows, Sample
 from .conditioning import MAX_STRATA, Levels, Positions, quantile_rows
 from .grid import GRID_TOO_LARGE, MAX_CELLS, NODES_PER_BANDWIDTH, Grid
+from .products import products
 
 MAX_QUERIES = 2048
 _DENSE_CELLS = 16
-_CHUNK = 1 << 16
+_CHUNK = 1 << 17
 
 
 def scatter_rows(values: Tensor, index: Tensor, weight: Tensor | None, size: int) -> Tensor:
@@ -27,7 +28,7 @@ def scatter_rows(values: Tensor, index: Tensor, weight: Tensor | None, size: int
         return values.new_zeros(size, 1).scatter_add_(0, index, values if weight is None else values * weight)
     lead, (rows, width) = values.shape[:-2], values.shape[-2:]
     columns = values.transpose(-1, -2).reshape(math.prod(lead) * width, rows)
-    if size <= _DENSE_CELLS and len(columns) > 2:
+    if size <= _DENSE_CELLS and len(columns) > 1:
         # A product with the indicator matrix beats scattering column by column.
         sums = columns.new_zeros(size, len(columns))
         for start in range(0, rows, _CHUNK):
@@ -35,7 +36,7 @@ def scatter_rows(values: Tensor, index: Tensor, weight: Tensor | None, size: int
             slots = index[chunk].T
             entries = columns.new_ones(()).expand(slots.shape) if weight is None else weight[chunk].T
             indicator = columns.new_zeros(size, slots.shape[1]).scatter_add_(0, slots, entries)
-            sums = sums + indicator @ columns[:, chunk].T
+            sums = sums + products(indicator.T, columns[:, chunk].T)
         sums = sums.T
     else:
         sums = columns.new_zeros(len(columns), size)

@@ -11,26 +11,17 @@ from torch import Tensor
 from ..criteria import DisparateMistreatment
 from ..criteria.cells import Cells
 from ..criteria.part import Part
+from ..criteria.products import BLOCK, products
 from ..members import Features, MemberInputs, Members
 from ..sample import Rows, Sample
 
 _CHUNK_VALUES = 1 << 20
-BLOCK = 512
 
 
 def chunks(rows: int, values_per_row: int) -> list[slice]:
     """Slices that fit in the cache."""
     size = max(_CHUNK_VALUES // values_per_row // BLOCK, 1) * BLOCK
     return [slice(start, start + size) for start in range(0, rows, size)]
-
-
-def _products(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right`. BLAS spreads thin matrices over threads only when they come as a batch of blocks."""
-    whole = len(left) // BLOCK * BLOCK
-    if whole < 8 * BLOCK or left.shape[1] * right.shape[1] > 128**2:
-        return left.T @ right
-    blocks = left[:whole].unflatten(0, (-1, BLOCK)).mT @ right[:whole].unflatten(0, (-1, BLOCK))
-    return blocks.sum(0) if whole == len(left) else blocks.sum(0).addmm_(left[whole:].T, right[whole:])
 
 
 def gram_of(features: Features, outcomes: Tensor, weight: Tensor | None) -> Tensor:
@@ -42,15 +33,15 @@ def gram_of(features: Features, outcomes: Tensor, weight: Tensor | None) -> Tens
     _, count, width = vector.shape
     stacked = vector.transpose(1, 2).reshape(-1, count)
     rest = torch.cat([scalar.T, target.T]).T
-    cross = _products(rest, vector.flatten(1)).unflatten(1, (count, width)).transpose(1, 2)
-    small, split = _products(rest, rest), scalar.shape[1]
+    cross = products(rest, vector.flatten(1)).unflatten(1, (count, width)).transpose(1, 2)
+    small, split = products(rest, rest), scalar.shape[1]
     lower = torch.cat([cross[:split].flatten(0, 1), cross[split:].diagonal().sum(-1)[None]])
     on_scalar = torch.kron(small[:split, :split].contiguous(), torch.eye(width, dtype=small.dtype, device=small.device))
     on_target = small[:split, split:].reshape(-1, 1)
     corner = torch.cat(
         [torch.cat([on_scalar, on_target], 1), torch.cat([on_target.T, small[split:, split:].trace()[None, None]], 1)]
     )
-    return torch.cat([torch.cat([_products(stacked, stacked), lower.T], 1), torch.cat([lower, corner], 1)])
+    return torch.cat([torch.cat([products(stacked, stacked), lower.T], 1), torch.cat([lower, corner], 1)])
 
 
 def compares_squared_error(part: Part) -> bool:

@@ -14,13 +14,14 @@ from ..criteria import Criterion, Parity
 from ..criteria.cells import Cells
 from ..criteria.contrast import Bound, Means
 from ..criteria.part import Part
+from ..criteria.products import BLOCK
 from ..head_state import Layout
 from ..members import Features, MemberInputs, finish_scores
 from ..options import FitOptions
 from ..sample import ALL, Rows, Sample
 from .confusion import Confusion
 from .errors import constant_error, row_errors
-from .moments import BLOCK, Moments, chunks, compares_squared_error, finish_features, squared_errors
+from .moments import Moments, chunks, compares_squared_error, finish_features, squared_errors
 from .points import Array, Evaluation, Points, to_array
 
 _BATCH_VALUES = 1 << 20

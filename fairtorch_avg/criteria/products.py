@@ -1,0 +1,16 @@
+"""Sums of products over many rows."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+BLOCK = 512
+
+
+def products(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`. BLAS spreads thin matrices over threads only when they come as a batch of blocks."""
+    whole = len(left) // BLOCK * BLOCK
+    if whole < 8 * BLOCK or left.shape[1] * right.shape[1] > 128**2:
+        return left.T @ right
+    blocks = left[:whole].unflatten(0, (-1, BLOCK)).mT @ right[:whole].unflatten(0, (-1, BLOCK))
+    return blocks.sum(0) if whole == len(left) else blocks.sum(0).addmm(left[whole:].T, right[whole:])
