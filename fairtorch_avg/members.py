@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .sample import ALL, Rows
+from .sample import ALL, Rows, take
 
 
 class MemberInputs(NamedTuple):
@@ -111,10 +111,12 @@ class Members:
         return torch.cat([own, constants if self.constants else constants[:0], extras, products])
 
     def features(self, inputs: MemberInputs, rows: Rows = ALL) -> Features:
-        vector = (inputs.preds if rows is ALL else inputs.preds[rows]).double()
+        vector = take(inputs.preds, rows).double()
         if self.origin:
             vector = vector - self.origin
-        scalars = [values[rows].double() for values in (inputs.correctors, inputs.indicators) if values is not None]
+        scalars = [
+            take(values, rows).double() for values in (inputs.correctors, inputs.indicators) if values is not None
+        ]
         if inputs.indicators is not None:
             vector = torch.cat([vector, scalars[-1][:, :, None] * vector.mean(1, keepdim=True)], 1)
         scalar = torch.cat(scalars, 1) if len(scalars) > 1 else scalars[0] if scalars else None

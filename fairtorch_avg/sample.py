@@ -17,6 +17,16 @@ Rows = slice | Tensor
 ALL = slice(None)
 
 
+def take(values: Tensor, rows: Rows) -> Tensor:
+    """`values[rows]`, which is several times slower for a tensor of positions."""
+    return values.index_select(0, rows) if isinstance(rows, Tensor) else values if rows is ALL else values[rows]
+
+
+def rows_where(mask: Tensor) -> Tensor:
+    """The positions at which a vector is true. On a CPU, NumPy finds them five times as fast."""
+    return torch.from_numpy(mask.numpy().nonzero()[0]) if mask.is_cpu else mask.nonzero()[:, 0]
+
+
 @dataclass(frozen=True)
 class Sample:
     """Checked rows. `width` is the number of classes for a multiclass task, and otherwise one."""
@@ -85,7 +95,7 @@ class Sample:
 
     def outcomes(self, rows: Rows = ALL, dtype: torch.dtype = torch.float64) -> Tensor:
         """The target shaped like outputs, `(n, width)`: one-hot for a multiclass task."""
-        target = self.require_target()[rows, None]
+        target = take(self.require_target(), rows)[:, None]
         return (target if self.width == 1 else target == torch.arange(self.width, device=self.device)).to(dtype)
 
     def mean(self, values: Tensor) -> Tensor:

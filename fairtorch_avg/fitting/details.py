@@ -103,13 +103,14 @@ def _group_figures(problem: Problem, points: Points, decision_gap: bool) -> dict
                 found |= _statistic(f"decisions {index}", part, part.cells, decisions, outcomes)
         return found
 
-    sums = {} if problem.inputs is None else _sum_over_rows(problem, points, terms)
+    from_grams = problem.is_summable and all(held.grams is not None for held in problem.moments.parts)
+    sums = {} if from_grams and not decision_gap else _sum_over_rows(problem, points, terms)
     figures, gaps = {}, []
     for index, part in enumerate(problem.parts):
         cells, rate, error, decided = part.marginal_cells, f"rate {index}", f"error {index}", f"decisions {index}"
         if problem.is_summable:
             sums[rate] = problem.summed_statistic(index, coefficients, cells)
-        if problem.inputs is None:
+        if from_grams:
             grams = problem.moments.parts[index].grams
             assert grams is not None
             sums[error] = squared_errors(grams, coefficients)[..., None]

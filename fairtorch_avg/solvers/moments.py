@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,9 +14,10 @@ from ..criteria.cells import Cells
 from ..criteria.part import Part
 from ..criteria.products import BLOCK, products
 from ..members import Features, MemberInputs, Members
-from ..sample import Rows, Sample
+from ..sample import Rows, Sample, rows_where
 
 _CHUNK_VALUES = 1 << 20
+_FEW_CELLS = 4
 
 
 def chunks(rows: int, values_per_row: int) -> list[slice]:
@@ -85,7 +87,14 @@ class Moments:
 
     @classmethod
     def of(
-        cls, members: Members, inputs: MemberInputs, sample: Sample, parts: Sequence[Part], *, all_grams: bool = False
+        cls,
+        members: Members,
+        inputs: MemberInputs,
+        sample: Sample,
+        parts: Sequence[Part],
+        *,
+        all_grams: bool = False,
+        prefer_grams: bool = False,
     ) -> Moments:
         linear = {id(c): c for p in parts if p.notion.is_prediction for c in (p.cells, p.marginal_cells)}
         values_per_row = (len(members.backbones) + len(members.groups)) * members.width + 4
@@ -93,23 +102,31 @@ class Moments:
         def gram(features: Features, rows: Rows) -> Tensor:
             return gram_of(features, sample.outcomes(rows), None if sample.weight is None else sample.weight[rows])
 
+        def cell_grams(part: Part) -> Tensor:
+            placement = part.marginal_cells.placement
+            size = members.loading.shape[1] + 1
+            grams = placement.index.new_zeros(math.prod(placement.shape), size, size, dtype=torch.float64)
+            for cell, into in enumerate(grams):
+                inside = placement.index == cell
+                inside = inside if placement.share is None else inside & (placement.share > 0)
+                inside = rows_where(inside[:, 0] if inside.shape[1] == 1 else inside.any(1))
+                for chunk in chunks(len(inside), values_per_row):
+                    into += gram(members.features(inputs, inside[chunk]), inside[chunk])
+            return grams.unflatten(0, placement.shape)
+
+        first = parts[0]
+        if prefer_grams and len(parts) == 1 and _splits_in_few(first):
+            # One pass then gives every sum, and each group's error needs no other.
+            grams = cell_grams(first)
+            own = _columns_in(grams, members) if first.notion.is_prediction else None
+            return cls(grams.sum((0, 1, 2)), (PartSums(own, own, grams),))
+
         total: list[Tensor] = []
         for rows in chunks(sample.size, values_per_row):
             features = members.features(inputs, rows)
             found = [gram(features, rows), *(feature_columns(cells, features, rows) for cells in linear.values())]
             total = [earlier.add_(later) for earlier, later in zip(total, found, strict=True)] if total else found
         sums = dict(zip(linear, total[1:], strict=True))
-
-        def cell_grams(part: Part) -> Tensor:
-            placement = part.marginal_cells.placement
-            grams = total[0].new_zeros(placement.shape[0] * placement.shape[2], *total[0].shape)
-            for cell, into in enumerate(grams):
-                inside = placement.index == cell
-                inside = (inside if placement.share is None else inside & (placement.share > 0)).nonzero()[:, 0]
-                for chunk in chunks(len(inside), values_per_row):
-                    into += gram(members.features(inputs, inside[chunk]), inside[chunk])
-            return grams.unflatten(0, placement.shape)
-
         return cls(
             total[0],
             tuple(
@@ -121,6 +138,19 @@ class Moments:
                 for part in parts
             ),
         )
+
+
+def _splits_in_few(part: Part) -> bool:
+    return part.attribute.complete and not part.is_conditional and part.cells.mass.numel() <= _FEW_CELLS
+
+
+def _columns_in(grams: Tensor, members: Members) -> Tensor:
+    """`feature_columns`, read off the cells' products with the features that are always one."""
+    vectors, width = len(members.backbones) + len(members.groups), members.width
+    with_one = grams[..., :-1, vectors : vectors + width]
+    return torch.cat([with_one[..., :vectors, :].flatten(-2), with_one[..., vectors + width :: width, 0]], -1)[
+        ..., None, :
+    ]
 
 
 def squared_errors(grams: Tensor, coefficients: Tensor) -> Tensor:

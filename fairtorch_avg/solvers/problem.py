@@ -53,7 +53,9 @@ class Problem:
     @property
     def moments(self) -> Moments:
         if self._moments is None:
-            self._moments = Moments.of(self.members, self._rows(), self.sample, self.parts)
+            self._moments = Moments.of(
+                self.members, self._rows(), self.sample, self.parts, prefer_grams=self.is_summable
+            )
         return self._moments
 
     @property
