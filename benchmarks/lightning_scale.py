@@ -1,28 +1,21 @@
-"""The time and memory of `Trainer.fit`.
-
-python -m benchmarks.lightning_scale time
-python -m benchmarks.lightning_scale memory --rows 1e8 --stream
-"""
+"""The memory of `Trainer.fit`: `python -m benchmarks.lightning_scale --rows 1e8 --stream`."""
 
 from __future__ import annotations
 
 import argparse
 import logging
 import resource
-import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import lightning as L
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fairtorch_avg import DemographicParity, FairAveragingHead, FairAveragingModule
-
-_FEATURES = 100
 
 
 def make_batch(rows: int, features: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -37,43 +30,9 @@ def fit(backbones: list[Any], batches: Iterable[Any], output: str, **options: An
     module = FairAveragingModule(head, DemographicParity(), max_gap=0.02, allow_trivial=True, **options)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = L.Trainer(max_epochs=1, accelerator="cpu", **quiet)
-    return cpu_seconds(lambda: trainer.fit(module, batches))
-
-
-def cpu_seconds(job: Callable[[], object]) -> float:
     start = time.process_time()
-    job()
+    trainer.fit(module, batches)
     return time.process_time() - start
-
-
-def measure_time(hidden: int) -> None:
-    """Five MLPs on 200,000 rows in ready batches of 1,024, so that no loader's time pads either side."""
-    batches = list(zip(*(column.split(1024) for column in make_batch(200_000, _FEATURES)), strict=True))
-    nets = [
-        nn.Sequential(
-            nn.Linear(_FEATURES, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, 1)
-        )
-        for _ in range(5)
-    ]
-    for net in nets:
-        optimizer = torch.optim.Adam(net.parameters(), 0.003)
-        for inputs, target, _ in (make_batch(256, _FEATURES) for _ in range(100)):
-            optimizer.zero_grad()
-            nn.functional.binary_cross_entropy_with_logits(net(inputs)[:, 0], target.float()).backward()
-            optimizer.step()
-        net.eval()
-    loader = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=tuple)
-
-    @torch.no_grad()
-    def bare() -> None:
-        for inputs, _, _ in loader:
-            for net in nets:
-                net(inputs)
-
-    for output in ("score", "decision"):
-        pairs = [(cpu_seconds(bare), fit(nets, loader, output)) for _ in range(6)][1:]
-        alone, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
-        print(f"{output}: bare loop {alone:.3f} s, Trainer.fit {ours:.3f} s, ratio {ours / alone:.2f}")
 
 
 def peak_megabytes() -> float:
@@ -97,9 +56,7 @@ def measure_memory(rows: int, stream: bool, output: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="The time and memory of Trainer.fit.")
-    parser.add_argument("job", choices=["time", "memory"])
-    parser.add_argument("--hidden", type=int, default=128)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=float, default=1e6)
     parser.add_argument("--stream", action="store_true")
     parser.add_argument("--output", default="score")
@@ -107,10 +64,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.manual_seed(0)
-    if arguments.job == "time":
-        measure_time(arguments.hidden)
-    else:
-        measure_memory(int(arguments.rows), arguments.stream, arguments.output)
+    measure_memory(int(arguments.rows), arguments.stream, arguments.output)
 
 
 if __name__ == "__main__":

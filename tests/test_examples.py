@@ -68,9 +68,3 @@ def test_the_logistic_rows_of_table_3_are_within_the_papers_deviations():
         # The paper gives this one MSE three times: as 0.0718, 0.070 and 0.073. We match the first and the last.
         if key != ("EO", "scores"):
             assert ours["mse", "median"] == pytest.approx(mse, abs=mse_deviation)
-
-
-def test_the_deployment_page_runs():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -111,3 +112,17 @@ def test_a_loaded_module_certifies_only_once_it_has_rows(tmp_path):
         loaded.select(max_gap=0.12)
     trainer().validate(loaded, loader(*fresh), verbose=False)
     assert "certificate" in loaded.select(max_gap=0.12).summary().record
+
+
+def test_a_version_1_checkpoint_still_opens_whole():
+    backbones = [lambda inputs: inputs[:, 0], lambda inputs: inputs[:, 1]]
+    module = load(Path(__file__).parent / "fixtures" / "module_version_1.ckpt", backbones=backbones)
+    assert module.head.summary().record["goal"] == "max_gap=0.05"
+    assert module.head.summary().record["after"]["gap"] <= 0.05
+    assert len(module.validation_front.to_frame()) == len(module.front.to_frame()) > 5
+
+    head = module.select(max_gap=0.1)
+    assert 0.05 < head.summary().record["after"]["gap"] <= 0.1
+    logits = torch.linspace(-3, 3, 60).reshape(2, 30).T
+    members = torch.cat([logits.sigmoid(), torch.tensor([0.0, 1.0]).expand(30, 2)], 1).double()
+    assert head(logits).tolist() == (members @ head.weights > 0.5).tolist()
