@@ -56,7 +56,7 @@ def record_of(recipe: Recipe, facts: dict[str, Any], goal: Goal, pair: Points, b
     warnings = []
     gain, kept = (facts["constant_error"] - figures["error"] for figures in (before, after))
     if gain > 0 and kept < gain / 2:
-        share = f"only {kept / gain:.0%}" if kept > 0 else "none"
+        share = f"only {kept / gain:.0%}" if kept > 0.005 * gain else "none"
         warnings.append(f"This head keeps {share} of the best backbone's gain over a constant. {remedy(recipe)}")
     if after["error"] > before["error"] * (1 + 1e-6) and not helps_a_group(facts["cells"], groups):
         warnings.append(

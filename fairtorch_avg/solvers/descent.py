@@ -84,10 +84,16 @@ def _descend(start: Iterate, limits: Limits) -> Generator[Array, tuple[float, Ar
             else:
                 high = length
             length = 3 * length if high == math.inf else low + (high - low) * (0.5 if low else 0.25)
-        if accepted is None:
-            return Iterate(z, inverse, bool(-slope <= _KINK_TOLERANCE * abs(value)))
-        moved, change = accepted[0] * step, accepted[2] - gradient
-        z, value, gradient = z + moved, accepted[1], accepted[2]
+        if accepted is not None:
+            moved, change = accepted[0] * step, accepted[2] - gradient
+            z, value, gradient = z + moved, accepted[1], accepted[2]
+        elif -slope <= _KINK_TOLERANCE * abs(value):
+            return Iterate(z, inverse, True)
+        else:
+            # The point lies on a kink. Stay, and learn from the gradient beyond it to move along it instead.
+            moved, change = length * step, new_gradient - gradient
+            if not moved @ change > 0:
+                break
         values.append(value)
         # At a kink the gradient never vanishes, so a long run without progress is the only sign of arrival.
         if len(values) > _STALL_STEPS and values[-1 - _STALL_STEPS] - value <= _STALL_TOLERANCE * abs(value):
