@@ -208,7 +208,9 @@ class GeneralRoute(Route):
             stiffness, previous = stiffness * (5 if distance > previous / 5 else 1), distance
         found = self._measured([Iterate(iterate.z, iterate.inverse, iterate.converged and settled)])
         everything = Points.join(known, found)
-        return everything.best(bound) if found.meets(bound) else self.close_in(bound, everything)
+        # A solve that stalled, as on targets so large that rounding roughens the error, may stop short of the bound.
+        on_the_bound = found.meets(bound) and not found.meets(inside(bound, 1e-3))
+        return everything.best(bound) if on_the_bound else self.close_in(bound, everything)
 
 
 class SmoothedRoute(GeneralRoute):
