@@ -170,6 +170,14 @@ class Goal:
             raise ValueError(f"Pass one goal; got {' and '.join(f'`{kind}`' for kind in given)}.")
         return cls(*given.popitem(), allow_trivial) if given else None
 
+    @classmethod
+    def required(cls, values: Sequence[float | None], allow_trivial: bool) -> Goal:
+        """The goal of a call to `select`, from its arguments in the order of `GOALS`."""
+        goal = cls.read(dict(zip(GOALS, values, strict=True)), allow_trivial)
+        if goal is None:
+            raise ValueError(f"`select` needs a goal: one of {', '.join(GOALS)}.")
+        return goal
+
     @property
     def bound(self) -> Bound | None:
         return Bound(self.value, self.kind == "min_ratio") if self.kind in ("max_gap", "min_ratio") else None

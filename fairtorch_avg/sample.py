@@ -110,6 +110,10 @@ class Sample:
     def total(self) -> float:
         return self.size if self.weight is None else float(self.weight.sum())
 
+    @property
+    def effective_rows(self) -> float:
+        return self.total * self.rows_per_weight
+
     @cached_property
     def rows_per_weight(self) -> float:
         """How many rows a unit of weight stands for."""

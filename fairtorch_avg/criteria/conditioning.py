@@ -133,7 +133,7 @@ class Kernel:
         if isinstance(self.bandwidth, float):
             bandwidth = self.bandwidth
         else:
-            rows = sample.total * sample.rows_per_weight
+            rows = sample.effective_rows
             variance = mean_square * rows / max(rows - 1, 1)
             bandwidth = math.sqrt(variance) / rows ** (1 / (4 + dimensions)) or 1.0
             if self.bandwidth == "cv":

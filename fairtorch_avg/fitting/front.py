@@ -14,7 +14,7 @@ from torch import Tensor
 from ..evidence.freshness import same_rows
 from ..head import FairAveragingHead
 from ..head_state import HeadState
-from ..options import GOALS, Goal
+from ..options import Goal
 from ..solvers.choice import choose_route
 from ..solvers.points import Points
 from ..solvers.problem import Problem
@@ -256,11 +256,7 @@ class ParetoFront:
         Raises:
             GoalNotReachable: If no head meets the goal.
         """
-        goal = Goal.read(
-            dict(zip(GOALS, (max_gap, min_ratio, max_error, lam, fairness_weight), strict=True)), allow_trivial
-        )
-        if goal is None:
-            raise ValueError(f"`select` needs a goal: one of {', '.join(GOALS)}.")
+        goal = Goal.required((max_gap, min_ratio, max_error, lam, fairness_weight), allow_trivial)
         return FairAveragingHead.from_state(self.state_for(goal))
 
     def certify(

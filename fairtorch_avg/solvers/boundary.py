@@ -101,7 +101,7 @@ class Boundary:
             rows, density = torch.arange(len(margin), device=margin.device), margin.fill_(1)
         else:
             distance = margin.abs_()
-            wanted = min(_BAND_ROWS / problem.effective_rows, 0.5)
+            wanted = min(_BAND_ROWS / problem.sample.effective_rows, 0.5)
             while float(mean((near := distance < width).double())) < wanted:
                 width *= 2
             rows = (near if weight is None else near & (weight > 0)).nonzero()[:, 0]

@@ -87,7 +87,7 @@ def _shrinkage(problem: Problem, form: Array, scales: Array) -> float:
     chosen, backbones = problem.options.shrinkage, len(problem.members.backbones)
     if chosen != "auto":
         return (chosen or 0.0) * problem.target_variance
-    rows = problem.effective_rows
+    rows = problem.sample.effective_rows
     if problem.options.lambdas is not None:
         return 0.0
     distinct = _whiten(form[:backbones, :backbones], scales[:backbones])[1].shape[1]

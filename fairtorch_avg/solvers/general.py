@@ -15,7 +15,6 @@ from ..criteria import Parity
 from ..criteria.contrast import Bound
 from ..members import finish_scores
 from .confusion import statistic_terms
-from .cuts import least_norm
 from .descent import Iterate, Objective, minimise
 from .errors import row_errors, steering_log_loss
 from .moments import chunks
@@ -105,14 +104,15 @@ class GeneralRoute(Route):
         """The chosen loss in units of the squared error, in which the shrinkage and the coordinates are stated."""
         return self.problem.constant_error / self.problem.target_variance if self.problem.target_variance else 1.0
 
-    def _allowed(self, z: Array) -> Array:
-        limits = self.coordinates.limits
-        return z if limits is None else z + least_norm(limits[0], limits[1] - limits[0] @ z)
+    @property
+    def _error_curvature(self) -> float:
+        """About the error's second derivative along any coordinate."""
+        return 2 * self._ridge_scale or 1.0
 
     @cached_property
     def _accurate(self) -> Iterate:
         size = self.coordinates.size
-        start = Iterate(self._allowed(np.zeros(size)), np.eye(size) / (2 * self._ridge_scale or 1.0))
+        start = Iterate(self.nearest_allowed(np.zeros(size)), np.eye(size) / self._error_curvature)
         return minimise(self._objective(lambda found, _: found.error), [start], self.coordinates.limits)[0]
 
     @cached_property
@@ -128,7 +128,7 @@ class GeneralRoute(Route):
             return {"residuals": torch.cat(pieces, -1), "unfairness": found.unfairness()}
 
         if problem.head.output != "decision" and all(part.notion.is_prediction for part in problem.parts):
-            rows = np.vstack([self.contrast_rows(index) for index in range(len(problem.parts))])
+            rows = self.penalty_rows
             path = RidgePath(rows @ self.coordinates.weights(z), rows @ self.coordinates.basis)
             unfairness = self._at_each(z[None], residuals)["unfairness"][0]
         else:
@@ -148,13 +148,15 @@ class GeneralRoute(Route):
     def _minimise(self, lambdas: Array, known: list[Iterate]) -> list[Iterate]:
         """Each lambda starts from whichever is best for it of the `known` solutions and the closed forms."""
         path, factor = self._linearised
-        guesses = np.array([*(s.z for s in known), *map(self._allowed, self._accurate.z + path.at(lambdas * factor))])
+        guesses = np.array(
+            [*(s.z for s in known), *map(self.nearest_allowed, self._accurate.z + path.at(lambdas * factor))]
+        )
         found = self._at_each(guesses, lambda found: {"error": found.error, "unfairness": found.unfairness()})
         chosen = np.nan_to_num(found["error"] + found["unfairness"] / lambdas[:, None], nan=math.inf).argmin(1)
         starts = []
         for lam, z in zip(lambdas * factor, guesses[chosen], strict=True):
             stiff = path.directions.T * (path.strengths**2 / (path.strengths**2 + lam)) @ path.directions
-            starts.append(Iterate(z, (np.eye(len(z)) - stiff) / (2 * self._ridge_scale or 1.0)))
+            starts.append(Iterate(z, (np.eye(len(z)) - stiff) / self._error_curvature))
         scale = torch.as_tensor(lambdas, device=self.problem.sample.device)
         objective = self._objective(lambda found, which: found.error + found.unfairness() / scale[which])
         return minimise(objective, starts, self.coordinates.limits)
@@ -192,9 +194,9 @@ class GeneralRoute(Route):
                 + (found.excess(aim) + multipliers / stiffness).clamp(min=0).square().sum(-1) * stiffness / 2
             )
 
-        start = self._allowed(self.coordinates.locate(known.best(bound).weights)[0])
+        start = self.nearest_allowed(self.coordinates.locate(known.best(bound).weights)[0])
         iterate, previous, settled = (
-            Iterate(start, np.eye(len(start)) / (2 * self._ridge_scale or 1.0)),
+            Iterate(start, np.eye(len(start)) / self._error_curvature),
             math.inf,
             False,
         )

@@ -13,7 +13,7 @@ from ..criteria.contrast import Bound
 from ..options import NO_LAMBDA
 from .boundary import Boundary, Lines
 from .cutoffs import GroupCutoffs, has_separate_groups
-from .cuts import least_norm, shortest_within
+from .cuts import shortest_within
 from .points import Array, Points
 from .problem import Problem
 from .route import Route, inside
@@ -43,8 +43,7 @@ class PluginRoute(Route):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._lines = Lines(problem)
-        limits, size = self.coordinates.limits, self.coordinates.size
-        self._stack = self.coordinates.weights(np.zeros(size) if limits is None else least_norm(*limits))
+        self._stack = self.coordinates.weights(self.nearest_allowed(np.zeros(self.coordinates.size)))
         self._seen: list[Points] = []
 
     @cached_property

@@ -58,10 +58,6 @@ class Problem:
             )
         return self._moments
 
-    @property
-    def effective_rows(self) -> float:
-        return self.sample.total * self.sample.rows_per_weight
-
     @cached_property
     def _intercept(self) -> slice:
         start = len(self.members.backbones) + len(self.members.groups)

@@ -38,23 +38,19 @@ class QuadraticRoute(Route):
     """Demographic parity, equalized odds, their conditional forms and mixes, on linear scores."""
 
     @cached_property
-    def _rows(self) -> Array:
-        return np.vstack([self.contrast_rows(index) for index in range(len(self.problem.parts))])
-
-    @cached_property
     def _path(self) -> RidgePath:
-        return RidgePath(self._rows @ self.coordinates.centre, self._rows @ self.coordinates.basis)
+        return RidgePath(self.penalty_rows @ self.coordinates.centre, self.penalty_rows @ self.coordinates.basis)
 
     def _on_simplex(self, lambdas: Array) -> Array:
         # The nonnegative u that minimises u'Hu + (sum(u) - 1)^2 is proportional to the minimiser on the simplex.
         values, vectors = np.linalg.eigh(self.coordinates.form)
         root = (vectors * np.sqrt(values.clip(0))).T
         unit = math.sqrt(np.diag(self.coordinates.form).min().clip(0) + self.problem.target_variance) or 1.0
-        system = np.vstack([self._rows, root / unit, np.ones(len(root))])
+        system = np.vstack([self.penalty_rows, root / unit, np.ones(len(root))])
         wanted = np.eye(len(system))[-1]
         solutions = []
         for lam in lambdas.clip(_NEARLY_ZERO):
-            system[: len(self._rows)] = self._rows / (unit * math.sqrt(lam))
+            system[: len(self.penalty_rows)] = self.penalty_rows / (unit * math.sqrt(lam))
             solutions.append(nnls(system, wanted, maxiter=100 * len(root))[0])
         return self.coordinates.tidy(np.array(solutions))
 
@@ -67,7 +63,7 @@ class QuadraticRoute(Route):
         strengths = self._path.strengths**2 if len(self._path.strengths) else np.ones(1)
         if self.coordinates.nonnegative:
             trial = np.geomspace(strengths.max() * 1e-6, strengths.max() * 1e3, 37)
-            return spread_evenly(trial, ((self._on_simplex(trial) @ self._rows.T) ** 2).sum(1), self.count)
+            return spread_evenly(trial, ((self._on_simplex(trial) @ self.penalty_rows.T) ** 2).sum(1), self.count)
         trial = np.geomspace(strengths.min() * 1e-4, strengths.max() * 1e4, 400)
         return spread_evenly(trial, self._path.unfairness(trial), self.count)
 

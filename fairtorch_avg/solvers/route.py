@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..criteria.contrast import Bound
 from .coordinates import Coordinates
+from .cuts import least_norm
 from .points import Array, Points, to_array
 from .problem import Problem
 
@@ -84,6 +86,16 @@ class Route:
             if low == high:
                 break
         return points.take(last)
+
+    def nearest_allowed(self, z: Array) -> Array:
+        """The nearest coordinates whose weights are nonnegative, if they must be."""
+        limits = self.coordinates.limits
+        return z if limits is None else z + least_norm(limits[0], limits[1] - limits[0] @ z)
+
+    @cached_property
+    def penalty_rows(self) -> Array:
+        """The `contrast_rows` of all the parts."""
+        return np.vstack([self.contrast_rows(index) for index in range(len(self.problem.parts))])
 
     def contrast_rows(self, index: int) -> Array:
         """`(terms, members)`: for linear scores, the part's squared penalty is `|rows @ weights|^2`."""

@@ -116,10 +116,7 @@ class FairAveragingModule(LightningModule):
         allow_trivial: bool = False,
     ) -> FairAveragingHead:
         """Move the head to another goal, and return it. See `ParetoFront.select`; `confidence` still applies."""
-        goals = dict(zip(GOALS, (max_gap, min_ratio, max_error, lam, fairness_weight), strict=True))
-        goal = Goal.read(goals, allow_trivial)
-        if goal is None:
-            raise ValueError(f"`select` needs a goal: one of {', '.join(GOALS)}.")
+        goal = Goal.required((max_gap, min_ratio, max_error, lam, fairness_weight), allow_trivial)
         plan = self.plan.aiming_at(goal, self.head.options)
         self._move_to(goal)
         self.plan = plan
