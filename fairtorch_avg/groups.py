@@ -33,6 +33,9 @@ class Attribute:
         """`(n, groups)` booleans."""
         return (self.codes[..., None] == torch.arange(len(self.labels), device=self.codes.device)).any(1)
 
+    def to(self, device: torch.device) -> Attribute:
+        return self if self.codes.device == device else replace(self, codes=self.codes.to(device))
+
     def including(self, labels: Sequence[Label]) -> Attribute:
         """The same rows, with `labels` listed even where they have no rows."""
         if set(labels) <= set(self.labels):
@@ -59,7 +62,7 @@ def read_attributes(
         argument = "groups" if len(columns) == 1 else f"groups[{name!r}]"
         codes, labels = encode_labels(column, argument, allow_missing=allow_missing, limit=MAX_GROUPS)
         complete = not allow_missing or not (codes == MISSING).any()
-        attributes.append(Attribute(name, labels, codes[:, None], complete))
+        attributes.append(Attribute(name, labels, codes.unsqueeze(1), complete))
     return (_intersection(attributes),) if grouping == "intersect" and len(columns) > 1 else tuple(attributes)
 
 

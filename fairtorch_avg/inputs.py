@@ -52,8 +52,12 @@ def _pandas_indexes(name: str, value: Any) -> list[tuple[str, Any]]:
 
 def require_aligned(**named: Any) -> None:
     """Refuse pandas objects that hold the same rows in different orders: rows are matched by position."""
+    indexes: list[tuple[str, Any]] = []
+    for argument, value in named.items():
+        if value is not None and not isinstance(value, Tensor):
+            indexes += _pandas_indexes(argument, value)
     distinct: list[tuple[str, Any]] = []
-    for name, index in [found for argument, value in named.items() for found in _pandas_indexes(argument, value)]:
+    for name, index in indexes:
         if any(index.equals(other) for _, other in distinct):
             continue
         for other_name, other in distinct:
@@ -77,7 +81,7 @@ def list_labels(labels: Sequence[object], most: int = 10) -> str:
 
 def require_finite(name: str, values: Tensor) -> None:
     # A sum finds NaN and infinity in one pass, without a mask as large as the data.
-    if values.is_floating_point() and not math.isfinite(values.detach().sum()):
+    if values.is_floating_point() and not math.isfinite(detached(values).sum()):
         bad = ~values.isfinite()
         if bad.any():
             raise ValueError(
@@ -122,6 +126,19 @@ def as_tensor(values: Any, name: str) -> Tensor:
     return torch.from_numpy(array)
 
 
+def at_least_float32(values: Tensor) -> Tensor:
+    return values if values.dtype in (torch.float32, torch.float64) else values.float()
+
+
+def on_device(values: Tensor, device: torch.device) -> Tensor:
+    """`values.to(device)`, which is slow even when it has nothing to do."""
+    return values if values.device == device else values.to(device)
+
+
+def detached(values: Tensor) -> Tensor:
+    return values.detach() if values.requires_grad else values
+
+
 def for_autograd(values: Any) -> Any:
     """A tensor that was made under `torch.inference_mode()` is copied, since no backward pass could keep it."""
     stuck = isinstance(values, Tensor) and not torch.compiler.is_compiling() and values.is_inference()
@@ -139,6 +156,8 @@ def as_vector(values: Any, name: str) -> Tensor:
 
 def as_columns(values: Any, name: str) -> dict[str, Tensor | np.ndarray]:
     """Split a vector, matrix, DataFrame or mapping into named columns of any kind of label."""
+    if isinstance(values, Tensor) and values.ndim == 1:
+        return {name: as_tensor(values, name)}
     if isinstance(values, Mapping) or hasattr(values, "columns"):
         named = [(str(key), values[key]) for key in getattr(values, "columns", values)]
     else:
@@ -199,6 +218,8 @@ def _as_column(values: Any, name: str) -> Tensor | np.ndarray:
 
 def plain_label(value: Any) -> Label:
     """A label as JSON can hold it. 1.0 is 1, since a column with a gap is read as floats."""
+    if type(value) in (bool, int, str):
+        return value
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, tuple | list):
         return tuple(map(plain_label, value))
@@ -233,16 +254,14 @@ def encode_labels(
 
 
 def _encode_numbers(column: Tensor) -> tuple[Tensor, list[Any]]:
-    if len(column) and not column.is_floating_point():
+    if column.numel() and not column.is_floating_point():
         integers = column.long()
-        low, high = (int(end) for end in integers.aminmax())
+        low, high = map(int, integers.aminmax())
         if high - low < _COUNTABLE_RANGE:
             offsets = integers - low if low else integers
-            present = list(range(high - low + 1))
-            if high - low > 1:
-                seen = offsets.bincount() > 0
-                present = seen.nonzero()[:, 0].tolist()
-                offsets = offsets if len(present) == len(seen) else (seen.cumsum(0) - 1)[offsets]
+            present: Sequence[int] = range(high - low + 1)
+            if high - low > 1 and not (counts := offsets.bincount()).all():
+                present, offsets = counts.nonzero()[:, 0].tolist(), ((counts > 0).cumsum(0) - 1)[offsets]
             kind = bool if column.dtype == torch.bool else int
             return offsets, [kind(low + offset) for offset in present]
     known = ~column.isnan()
@@ -263,8 +282,8 @@ def read_target(target: Any, task: str | None, num_classes: int) -> Tensor:
     """The target as a vector: finite numbers, or class labels from 0 to `num_classes` - 1."""
     vector = as_vector(target, "target")
     require_finite("target", vector)
-    if task in ("binary", "multiclass") and len(vector) and vector.dtype != torch.bool:
-        low, high = vector.aminmax()
+    if task in ("binary", "multiclass") and vector.numel() and vector.dtype != torch.bool:
+        low, high = map(float, detached(vector).aminmax())
         if low < 0 or high >= num_classes or (vector.is_floating_point() and vector.frac().any()):
             found = [plain_label(label) for label in vector.unique()[:11].tolist()]
             example = f"target == {found[-1]!r}" if task == "binary" else "pandas.Categorical(target).codes"

@@ -9,14 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .inputs import as_columns, as_tensor, describe_rows, list_labels, match_columns, require_finite
+from .inputs import (
+    as_columns,
+    as_tensor,
+    at_least_float32,
+    describe_rows,
+    detached,
+    list_labels,
+    match_columns,
+    require_finite,
+)
 from .options import HeadOptions
 
 _SUM_TOLERANCE = 0.02  # half-precision probabilities sum to one only this well
-
-
-def _at_least_float32(values: Tensor) -> Tensor:
-    return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
 def column_names(preds: Any) -> tuple[str, ...] | None:
@@ -74,7 +79,7 @@ def read_preds(raw: Tensor | Sequence[Tensor], options: HeadOptions, logits: Seq
 
 
 def _read_alike(raw: Tensor, options: HeadOptions, logits: bool) -> Tensor:
-    values = _at_least_float32(raw.cpu() if raw.is_mps else raw)
+    values = at_least_float32(raw.cpu() if raw.is_mps else raw)
     values = values[..., None] if values.ndim == 2 else values
     allowed = (1, 2) if options.task == "binary" else (options.width,)
     if values.ndim != 3 or values.shape[2] not in allowed:
@@ -102,7 +107,7 @@ def read_corrector(raw: Any, logits: bool = False, names: Sequence[str] = ()) ->
         if len({len(column) for column in columns}) > 1:
             raise ValueError("The columns of `correctors` differ in length. Pass one entry per row in each.")
         raw = torch.stack(columns, 1)
-    values = _at_least_float32(as_tensor(raw, "correctors"))
+    values = at_least_float32(as_tensor(raw, "correctors"))
     if values.ndim not in (1, 2):
         raise ValueError(f"`correctors` must have shape (n,) or (n, J); got {tuple(values.shape)}.")
     values = values[:, None] if values.ndim == 1 else values
@@ -120,7 +125,7 @@ def require_usable(values: Tensor, name: str, probabilities: bool) -> Tensor:
         return torch.where(usable, values, math.nan)
     if not values.numel():
         return values
-    ends = (values.detach() if values.requires_grad else values).aminmax()
+    ends = detached(values).aminmax()
     low, high = ends.min.item(), ends.max.item()
     if not math.isfinite(high - low):
         require_finite(name, values)

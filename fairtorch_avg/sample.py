@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,17 @@ import torch
 from torch import Tensor
 
 from .groups import Attribute, Grouping, read_attributes
-from .inputs import as_columns, as_tensor, for_autograd, read_sample_weight, read_target, require_finite, require_rows
+from .inputs import (
+    as_columns,
+    as_tensor,
+    at_least_float32,
+    for_autograd,
+    on_device,
+    read_sample_weight,
+    read_target,
+    require_finite,
+    require_rows,
+)
 
 Rows = slice | Tensor
 ALL = slice(None)
@@ -55,37 +65,32 @@ class Sample:
         allow_missing: bool = False,
     ) -> Sample:
         """Check the arguments against `outputs`, whose first axis is rows and last axis classes."""
-        size, width, device = len(outputs), outputs.shape[-1], outputs.device
+        shape, device = outputs.shape, outputs.device
+        size, width = shape[0], shape[-1]
         if groups is None:
             raise ValueError("`groups` is None. Pass each row's group.")
-        target = None if target is None else read_target(target, task, max(width, 2)).to(device)
-        weight = None if sample_weight is None else read_sample_weight(sample_weight).to(device)
-        group_columns = as_columns(groups, "groups")
-        covariate_columns = {} if covariates is None else as_columns(covariates, "covariates")
-        for name, columns in [
-            ("target", [target]),
-            ("sample_weight", [weight]),
-            ("groups", group_columns.values()),
-            ("covariates", covariate_columns.values()),
-        ]:
-            for column in columns:
-                if column is not None:
-                    require_rows(name, len(column), size)
+
+        def checked(name: str, column: Any) -> Any:
+            require_rows(name, column.shape[0], size)
+            return for_autograd(column)
+
+        def table(name: str, values: Any) -> dict[str, Any]:
+            return {key: checked(name, column) for key, column in as_columns(values, name).items()}
 
         def pilot() -> Tensor:
             return outputs.detach().double().reshape(size, -1, width).mean(1)
 
-        target, weight = for_autograd(target), for_autograd(weight)
-        group_columns, covariate_columns = (
-            {name: for_autograd(column) for name, column in table.items()}
-            for table in (group_columns, covariate_columns)
-        )
-        return cls(size, width, device, target, group_columns, covariate_columns, weight, allow_missing, pilot)
+        if target is not None:
+            target = checked("target", on_device(read_target(target, task, max(width, 2)), device))
+        if sample_weight is not None:
+            sample_weight = checked("sample_weight", on_device(read_sample_weight(sample_weight), device))
+        groups, covariates = table("groups", groups), {} if covariates is None else table("covariates", covariates)
+        return cls(size, width, device, target, groups, covariates, sample_weight, allow_missing, pilot)
 
     def attributes(self, grouping: Grouping | None) -> tuple[Attribute, ...]:
         if grouping not in self._attributes:
             found = read_attributes(self.groups, grouping, allow_missing=self.allow_missing)
-            self._attributes[grouping] = tuple(replace(a, codes=a.codes.to(self.device)) for a in found)
+            self._attributes[grouping] = tuple([attribute.to(self.device) for attribute in found])
         return self._attributes[grouping]
 
     def require_target(self) -> Tensor:
@@ -106,20 +111,23 @@ class Sample:
     def lowest_target(self) -> float:
         return float(self.require_target().min())
 
-    @cached_property
+    @property
     def total(self) -> float:
-        return self.size if self.weight is None else float(self.weight.sum())
+        return self.size if self.weight is None else self._weight_sums[0]
 
     @property
     def effective_rows(self) -> float:
         return self.total * self.rows_per_weight
 
-    @cached_property
+    @property
     def rows_per_weight(self) -> float:
         """How many rows a unit of weight stands for."""
-        if self.weight is None:
-            return 1.0
-        return rows_per_weight(self.total, float(self.weight.square().sum()), not self.weight.frac().any())
+        return 1.0 if self.weight is None else rows_per_weight(*self._weight_sums)
+
+    @cached_property
+    def _weight_sums(self) -> tuple[float, float, bool]:
+        assert self.weight is not None
+        return float(self.weight.sum()), float(self.weight.square().sum()), not self.weight.frac().any()
 
 
 def rows_per_weight(total: float, squares: float, whole: bool) -> float:
@@ -136,9 +144,8 @@ def read_outputs(preds: Any, task: str | None) -> Tensor:
 
 def shape_outputs(preds: Any, task: str | None) -> Tensor:
     """As `read_outputs`, without a look at the values."""
-    outputs = as_tensor(preds, "preds")
-    outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-    outputs = outputs[:, None] if outputs.ndim == 1 else outputs
+    outputs = at_least_float32(as_tensor(preds, "preds"))
+    outputs = outputs.unsqueeze(1) if outputs.ndim == 1 else outputs
     if task == "multiclass" and (outputs.ndim != 2 or outputs.shape[1] < 2):
         raise ValueError(
             f"`preds` must have shape (n, classes) for a multiclass task; got {tuple(outputs.shape)}. "

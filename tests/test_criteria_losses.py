@@ -80,18 +80,20 @@ def test_debiased_demographic_parity_is_the_u_statistic():
 
 @pytest.mark.parametrize("unbiased", [False, True])
 @pytest.mark.parametrize("kind", [DemographicParity, EqualizedOdds, EqualOpportunity, DisparateMistreatment])
-def test_closed_form_and_general_route_agree_to_the_second_derivative(kind, unbiased):
+@pytest.mark.parametrize(("task", "classes"), [("binary", 2), ("multiclass", 3)])
+def test_closed_form_and_general_route_agree_to_the_second_derivative(task, classes, kind, unbiased):
     # Unit weights take the general route. With so few rows, many cells are empty or hold one row.
     rng = np.random.default_rng(0)
-    options = {"label": 2} if kind is EqualOpportunity else {}
-    criterion = kind(task="multiclass", given=Discrete(), unbiased=unbiased, **options)
-    rows = rng.integers(3, size=70), rng.integers(4, size=70), rng.integers(3, size=70)
-    preds = torch.tensor(rng.dirichlet(np.ones(3), 70), requires_grad=True)
+    options = {"label": classes - 1} if kind is EqualOpportunity else {}
+    criterion = kind(task=task, given=Discrete(), unbiased=unbiased, **options)
+    rows = rng.integers(classes, size=70), rng.integers(4, size=70), rng.integers(3, size=70)
+    preds = torch.tensor(rng.random(70) if task == "binary" else rng.dirichlet(np.ones(3), 70), requires_grad=True)
     found = []
     for weight in (None, np.ones(70)):
         loss = 3 * criterion(preds, *rows, weight)
+        (plain,) = torch.autograd.grad(loss, preds, retain_graph=True)
         (gradient,) = torch.autograd.grad(loss, preds, create_graph=True)
-        found.append((loss, gradient, *torch.autograd.grad(gradient.square().sum(), preds)))
+        found.append((loss, plain, gradient, *torch.autograd.grad(gradient.square().sum(), preds)))
     assert found[0][1].abs().max() > 1e-3
     torch.testing.assert_close(found[0], found[1], rtol=1e-9, atol=1e-13)
 
@@ -124,13 +126,26 @@ def test_a_mix_adds_losses_and_reports_its_worst_gap():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_low_precision_predictions_are_summed_exactly(dtype):
+@pytest.mark.parametrize(
+    ("criterion", "width", "weight"),
+    [
+        (DemographicParity(), 1, None),
+        (DemographicParity(), 3, None),
+        (DemographicParity(), 1, torch.ones(5000)),
+        (DemographicParity(a=1), 1, None),
+        (DisparateMistreatment(task="regression"), 1, None),
+    ],
+)
+def test_low_precision_predictions_are_summed_exactly(criterion, width, weight, dtype):
     generator = torch.Generator().manual_seed(0)
-    preds, groups = torch.rand(5000, generator=generator).to(dtype).requires_grad_(), torch.arange(5000) % 2
+    preds = (3 + torch.rand(5000, width, generator=generator)).to(dtype).requires_grad_()
+    rows = torch.zeros(5000), torch.arange(5000) % 2, None, weight
     with torch.autocast("cpu", torch.bfloat16):
-        loss = DemographicParity()(preds, None, groups)
+        loss = criterion(preds, *rows)
+    exact = criterion(preds.double(), *rows)
     assert loss.dtype == torch.float32
-    assert loss.item() == pytest.approx(DemographicParity()(preds.double(), None, groups).item(), rel=1e-6)
+    assert loss.item() == pytest.approx(exact.item(), rel=2e-7, abs=0)
+    torch.testing.assert_close(*(torch.autograd.grad(1e6 * value, preds) for value in (loss, exact)))
 
 
 @pytest.mark.parametrize("shift", [0, 1e9])

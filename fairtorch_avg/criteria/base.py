@@ -218,12 +218,14 @@ class Parity(Notion):
         return Means(means, Scope(support, share, part.included), self.exponent)
 
     def loss(self, part: Part, outputs: Tensor) -> Tensor:
-        if self.exponent != 2 or self.pools_columns:
-            return super().loss(part, outputs)
-        numerator, denominator = self.row_terms(part, outputs)
-        if denominator is None and numerator.ndim == 2 and quadratic.applies(part):
-            return quadratic.squared_penalty(part, numerator)
-        return debiased_penalty(part, numerator, denominator) if self.unbiased else super().loss(part, outputs)
+        """Where the statistic is the prediction, `outputs` need not be float64."""
+        if self.exponent == 2 and not self.pools_columns:
+            numerator, denominator = self.row_terms(part, outputs)
+            if denominator is None and numerator.ndim == 2 and quadratic.applies(part):
+                return quadratic.squared_penalty(part, numerator)
+            if self.unbiased:
+                return debiased_penalty(part, numerator.double(), denominator)
+        return super().loss(part, outputs.double())
 
     def noise_floor(self, part: Part, outputs: Tensor) -> Tensor:
         """The gap to expect from sampling alone, were the groups alike within each stratum."""

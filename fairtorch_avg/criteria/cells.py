@@ -31,14 +31,16 @@ class Cells:
         self.placement = placement
         self._plain_sums: dict[tuple[torch.dtype, int], tuple[Tensor, Tensor]] = {}
         self.census = self._take_census() if census is None else census
-        self.share = placement.stratum_weights(self.census[..., 0])
         self._kept: Rows = ALL
         if placement.grid is not None:
-            self._kept = (self.share.sum(0) > 0).nonzero()[:, 0]
-            self.share = self.share[:, self._kept]
+            self._kept = (placement.stratum_weights(self.census[..., 0]).sum(0) > 0).nonzero()[:, 0]
         self._local = self._smooth(self.census)
         self.mass = self._local if placement.positions is None else self._local[..., :1]
         self.rows_per_weight = rows_per_weight
+
+    @cached_property
+    def share(self) -> Tensor:
+        return self.placement.stratum_weights(self.census[..., 0])[:, self._kept]
 
     @property
     def _dimensions(self) -> int:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ..groups import Attribute
-from ..inputs import Task, require_aligned, require_number
+from ..inputs import Task, on_device, require_aligned, require_number
 from ..sample import Sample, read_outputs
 from .part import Part
 
@@ -104,11 +104,13 @@ class Criterion:
     ) -> Tensor:
         """The penalty as a differentiable loss. A batch in which no two groups can be compared gives 0."""
         outputs, parts = self.read(preds, target, groups, covariates, sample_weight)
-        precise = outputs.double()
-        found = [(part.coefficient, part.notion.loss(part, precise)) for part in parts if part.has_pairs]
+        # The commonest loss widens its values out of autograd's sight, which saves a cast each way in both passes.
+        values = outputs if len(parts) == 1 and parts[0].notion.is_prediction else outputs.double()
+        found = [(part.coefficient, part.notion.loss(part, values)) for part in parts if part.has_pairs]
         losses = [loss if coefficient == 1 else coefficient * loss for coefficient, loss in found]
-        loss = sum(losses[1:], losses[0]) if losses else precise.sum() * 0
-        return loss.to(outputs.dtype).to(preds.device) if isinstance(preds, Tensor) else loss.to(outputs.dtype)
+        loss = sum(losses[1:], losses[0]) if losses else outputs.double().sum() * 0
+        loss = loss.type_as(outputs)
+        return on_device(loss, preds.device) if isinstance(preds, Tensor) else loss
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..groups import Attribute
 from ..inputs import MISSING, encode_labels
-from ..sample import ALL, Rows, Sample
+from ..sample import ALL, Rows, Sample, take
 from .conditioning import MAX_STRATA, Levels, Positions, quantile_rows
 from .grid import GRID_TOO_LARGE, MAX_CELLS, NODES_PER_BANDWIDTH, Grid
 from .products import products
@@ -83,7 +83,7 @@ class Placement:
 
     def add(self, values: Tensor, rows: Rows = ALL, power: int = 1) -> Tensor:
         """Sum `(..., rows, K)` values, by weights raised to `power`, into `(..., labels, strata, groups, K)`."""
-        sums = scatter_rows(values, self.index[rows], self.slot_weights(rows, power), math.prod(self.shape))
+        sums = scatter_rows(values, take(self.index, rows), self.slot_weights(rows, power), math.prod(self.shape))
         return sums.reshape(*values.shape[:-2], *self.shape, values.shape[-1])
 
     def count(self) -> Tensor:

@@ -47,6 +47,13 @@ class FairnessMetric(Metric):
         # Past nn.Module's __setattr__, which would cost more than adding a small batch.
         vars(self).update(self._ledger.add(vars(self), batch))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torchmetrics sets these on every update, and the checks of two base classes take a sixth of a small one.
+        if name in ("_computed", "_update_count"):
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def compute(self) -> Tensor:
         try:
             return self._ledger.finish(vars(self))

@@ -19,7 +19,7 @@ from ..criteria.conditioning import Levels
 from ..criteria.part import Part
 from ..criteria.placement import place
 from ..groups import Attribute
-from ..inputs import as_columns, as_vector, require_aligned, require_number, require_rows
+from ..inputs import as_columns, as_vector, detached, on_device, require_aligned, require_number, require_rows
 from ..sample import Sample, shape_outputs
 from .measures import NEGATIVE_PREDS, Measure
 from .roster import NumGroups, Roster, clamp_codes
@@ -65,7 +65,7 @@ class Ledger:
         self, preds: Any, target: Any, groups: Any, covariates: Any, sample_weight: Any, device: torch.device
     ) -> Batch:
         require_aligned(preds=preds, target=target, groups=groups, covariates=covariates, sample_weight=sample_weight)
-        outputs = shape_outputs(preds, self.task).detach().to(device, torch.float64)
+        outputs = on_device(detached(shape_outputs(preds, self.task)), device).double()
         rows, width = outputs.shape
         if width != self.width:
             raise ValueError(
@@ -78,7 +78,7 @@ class Ledger:
                 raise ValueError(f"`{name}` is None, but this metric needs it. Pass one entry per row.")
             found = as_vector(values, name)
             require_rows(name, found.shape[0], rows)
-            return found.detach().to(device)
+            return on_device(detached(found), device)
 
         columns: Any = []
         if self.reads_covariates:
@@ -86,7 +86,7 @@ class Ledger:
         return Batch(
             outputs,
             vector(target, "target") if self.reads_target else None,
-            [column.to(device) for column in self.roster.columns(groups, rows)],
+            [on_device(column, device) for column in self.roster.columns(groups, rows)],
             [vector(column, "covariates") for column in columns],
             None if sample_weight is None else vector(sample_weight, "sample_weight").double(),
         )

@@ -57,9 +57,7 @@ class Roster:
         return cls(sizes)
 
     def columns(self, groups: object, rows: int) -> list[Tensor]:
-        is_vector = isinstance(groups, Tensor) and groups.ndim == 1
-        found = [groups] if is_vector else as_columns(groups, "groups").values()
-        columns = [as_vector(column, "groups") for column in found]
+        columns = [as_vector(column, "groups") for column in as_columns(groups, "groups").values()]
         if len(columns) != len(self.sizes):
             raise ValueError(
                 f"`groups` has {len(columns)} column(s) but `num_groups` declares {len(self.sizes)}. "
@@ -91,7 +89,7 @@ class Roster:
                 joint = column.add(joint, alpha=size)
             return (Attribute("groups", tuple(itertools.product(*map(range, self.sizes))), joint[:, None], True),)
         return tuple(
-            Attribute(str(position), tuple(range(size)), column[:, None], True)
+            Attribute(str(position), tuple(range(size)), column.unsqueeze(1), True)
             for position, (column, size) in enumerate(zip(codes, self.sizes, strict=True))
         )
 
