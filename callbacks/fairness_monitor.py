@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 
-from fairtorch_avg.backbones import Backbone, frozen
+from fairtorch_avg.backbones import Backbone
 from fairtorch_avg.criteria import Criterion, DemographicParity
 from fairtorch_avg.fitting.recipe import Data
 from fairtorch_avg.fitting.record import FairnessWarning
+from fairtorch_avg.freezing import run_frozen
 from fairtorch_avg.inputs import Task, as_tensor
 from fairtorch_avg.members import finish_scores
 from fairtorch_avg.metrics.functional import fairness_gap
@@ -98,8 +100,12 @@ class FairnessMonitor(Callback):
         if isinstance(outputs, Mapping) and "preds" in outputs:
             raw = as_tensor(outputs["preds"], "preds")
         else:
-            with frozen([pl_module], rows.inputs), trainer.precision_plugin.forward_context():
-                raw = Backbone(pl_module)(rows.inputs)
+
+            def forward(inputs: Any) -> Tensor:
+                with trainer.precision_plugin.forward_context():
+                    return Backbone(pl_module)(inputs)
+
+            raw = run_frozen([pl_module], forward, rows.inputs)
         preds = read_preds([raw.detach()], self.options, [self.options.from_logits])
         self._pass.add(rows, preds, [])
 

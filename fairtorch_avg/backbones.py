@@ -1,12 +1,9 @@
-"""Call the user's models and leave them as they were."""
+"""Call one of the user's models, whatever its kind."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from threading import Lock, get_ident
 from types import MethodType
 from typing import Any
 
@@ -14,16 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .digests import digest
 from .inputs import as_tensor, in_column_order, list_labels
-
-_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
-# Estimator attributes that differ between machines or calls and never change a prediction.
-_NOT_LEARNED = frozenset({"_sklearn_version", "_stop_words_id", "n_jobs", "verbose"})
-
-# How many running calls hold each module in eval mode or parameter without gradients, by id. The last one out
-# restores it; otherwise one thread would switch dropout back on in the middle of another's call.
-_holds: dict[int, int] = {}
-_lock = Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,22 +107,6 @@ def _part(inputs: Any, key: str | int) -> Any:
         ) from error
 
 
-def _submodules(roots: Iterable[Any]) -> list[nn.Module]:
-    # Several times faster than `Module.modules()`, which matters when one row is served.
-    modules = [root for root in roots if isinstance(root, nn.Module)]
-    for module in modules:
-        if children := module._modules:
-            modules += [child for child in children.values() if child is not None]
-    return modules
-
-
-def _leaves(inputs: Any) -> list[Tensor]:
-    if isinstance(inputs, Tensor):
-        return [inputs]
-    children = inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple | list) else ()
-    return [leaf for child in children for leaf in _leaves(child)]
-
-
 def _first_float_parameter(module: nn.Module) -> Tensor | None:
     for parameter in module._parameters.values():
         if parameter is not None and parameter.is_floating_point():
@@ -160,139 +133,9 @@ def _cast_for(model: nn.Module, inputs: Any) -> Any:
     return inputs.to(like.device, like.dtype if inputs.is_floating_point() else None)
 
 
-@contextmanager
-def frozen(models: Iterable[Any], inputs: Any) -> Iterator[None]:
-    """Eval mode, no autocast and no gradients for the models. Inputs that require gradients still get them."""
-    modules = _submodules(models)
-    differentiate = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _leaves(inputs))
-    parameters = [p for module in modules for p in module.parameters(recurse=False)] if differentiate else []
-    casting = [device for device in _AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
-    # A graph keeps the mode that it was traced in, and has no lock. Asked once, as a graph may break in between.
-    counted = not torch.compiler.is_compiling()
-    held = _hold(modules, parameters, counted)
-    try:
-        with torch.set_grad_enabled(differentiate):
-            if casting:
-                with ExitStack() as contexts:
-                    for device in casting:
-                        contexts.enter_context(torch.autocast(device, enabled=False))
-                    yield
-            else:
-                yield
-    finally:
-        if held:
-            _release(held, counted)
-
-
-def _hold(modules: list[nn.Module], parameters: list[nn.Parameter], counted: bool) -> list[Any]:
-    """Switch off training and gradients, and return what `_release` must switch on again."""
-    held: list[Any]
-    if not counted:
-        held = [m for m in modules if m.training] + [p for p in parameters if p.requires_grad]
-        for item in held:
-            _set_thawed(item, False)
-        return held
-    with _lock:
-        held = [m for m in modules if m.training or (_holds and id(m) in _holds)]
-        held += [p for p in parameters if p.requires_grad or id(p) in _holds]
-        for item in held:
-            _holds[id(item)] = _holds.get(id(item), 0) + 1
-            _set_thawed(item, False)
-    return held
-
-
-def _release(held: list[Any], counted: bool) -> None:
-    if not counted:
-        for item in held:
-            _set_thawed(item, True)
-        return
-    with _lock:
-        for item in held:
-            if others := _holds.pop(id(item)) - 1:
-                _holds[id(item)] = others
-            else:
-                _set_thawed(item, True)
-
-
-def _set_thawed(item: Any, thawed: bool) -> None:
-    if "training" in item.__dict__ and not torch.compiler.is_compiling():
-        item.__dict__["training"] = thawed  # nn.Module.__setattr__ is slow
-    elif isinstance(item, nn.Module):
-        item.training = thawed  # scripted and compiled modules keep their mode elsewhere
-    else:
-        item.requires_grad_(thawed)
-
-
-@contextmanager
-def recording(layers: Mapping[int, nn.Module]) -> Iterator[dict[int, Tensor]]:
-    """Collect each layer's output, under its key, while models run in this thread."""
-    outputs: dict[int, Tensor] = {}
-    thread = get_ident()
-
-    def recorder(key: int) -> Callable[..., None]:
-        def record(module: nn.Module, arguments: Any, output: Any) -> None:
-            if thread == get_ident():
-                # The copy survives an in-place activation that follows the layer.
-                outputs[key] = _leaves(output)[0].clone()
-
-        return record
-
-    with ExitStack() as hooks:
-        for key, layer in layers.items():
-            with _lock:  # torch numbers its hooks without a lock
-                hooks.enter_context(layer.register_forward_hook(recorder(key)))
-        yield outputs
-
-
-def layer_output(model: Any, layer: str, inputs: Any) -> Tensor:
-    """What the named layer returns when the frozen model runs on `inputs`."""
-    backbone = model if isinstance(model, Backbone) else Backbone(model)
-    names = dict(backbone.model.named_modules())
-    if layer not in names:
-        raise ValueError(f"`layer` is {layer!r}, but the backbone's layers are {list_labels([*names][1:], 30)}.")
-    with frozen([backbone.model], inputs), recording({0: names[layer]}) as outputs:
-        backbone(inputs)
-    if not outputs:
-        raise ValueError(f"`layer` {layer!r} did not run in the backbone's forward. Name one that does.")
-    return outputs[0]
-
-
 def fingerprint(model: Any) -> str | None:
     """A digest of what a model has learned, or `None` for a plain function, whose contents cannot be seen."""
     model = (model if isinstance(model, Backbone) else Backbone(model)).owner
     if isinstance(model, nn.Module):
         return digest(list(model.state_dict().values()))
     return None if callable(model) else digest(model)
-
-
-def digest(value: Any) -> str:
-    """SHA-256 of the numbers and text in a tensor, an array, an estimator or a container of them."""
-    hasher = hashlib.sha256()
-    for content in _contents(value, {}):
-        hasher.update(content)
-    return hasher.hexdigest()
-
-
-def _contents(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    if isinstance(value, Tensor):
-        plain = value.dequantize() if value.is_quantized else value.detach().to_dense()
-        yield plain.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    elif isinstance(value, np.ndarray) and value.dtype.names:
-        # Field by field, since the padding between fields is arbitrary.
-        yield from _contents([value[name] for name in value.dtype.names], seen)
-    elif isinstance(value, np.ndarray | np.generic):
-        yield from _contents(value.tolist(), seen) if value.dtype.hasobject else [value.tobytes()]
-    elif isinstance(value, bytes | bytearray):
-        yield value
-    elif isinstance(value, str | int | float):
-        yield repr(value).encode()
-    elif isinstance(value, Mapping):
-        yield from _contents([value[key] for key in sorted(value, key=str) if key not in _NOT_LEARNED], seen)
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _contents(item, seen)
-    elif type(value).__name__ in ("KDTree", "BallTree"):
-        yield from _contents(np.asarray(value.data), seen)  # the rest of its state counts the queries
-    elif value is not None and not callable(value) and id(value) not in seen:
-        seen[id(value)] = value  # kept alive, so that its id is not reused
-        yield from _contents(value.__getstate__(), seen)

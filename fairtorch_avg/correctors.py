@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .backbones import fingerprint, layer_output
+from .backbones import fingerprint
 from .inputs import encode_labels, in_column_order, require_aligned
+from .layers import layer_output
 from .predictions import column_names
 
 _NUM_FOLDS = 5

@@ -238,7 +238,7 @@ class FairAveragingHead(nn.Module):
         return members.features(values).scores(self.weights.to(device)[None] @ members.loading.to(device))[0]
 
     def _returned(self, values: Tensor, dtype: torch.dtype, inputs: Any) -> Tensor:
-        values = (values.squeeze(-1) if values.shape[-1] == 1 else values).to(dtype)
+        values = (values.squeeze(-1) if values.shape[-1] == 1 else values).to(dtype=dtype)
         return values.to(inputs.device) if isinstance(inputs, Tensor) and inputs.is_mps else values
 
     def score(self, inputs: Any, groups: Any = None, *, correctors: Any = None) -> Tensor:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .backbones import Backbone, fingerprint, frozen, recording
+from .backbones import Backbone, fingerprint
+from .freezing import run_frozen
 from .head_state import Layout
 from .inputs import list_labels
+from .layers import recording
 from .options import HeadOptions
 from .predictions import read_corrector
 
@@ -59,29 +61,28 @@ class Models:
         """Each backbone's raw output and each corrector's probabilities. Every model runs once."""
         if torch.compiler.is_dynamo_compiling() and (self.layers or self._has_estimator):
             # `torch.compile` can trace neither new hooks nor scikit-learn.
-            return torch.compiler.disable(self._run)(inputs)
-        return self._run(inputs)
+            return torch.compiler.disable(run_frozen)(self.all, self._run, inputs)
+        return run_frozen(self.all, self._run, inputs)
 
     @property
     def _has_estimator(self) -> bool:
         return any(model.is_estimator for model in (*self.backbones.values(), *self.correctors.values()))
 
     def _run(self, inputs: Any) -> tuple[list[Tensor], list[Tensor]]:
-        with frozen(self.all, inputs):
-            if self.layers:
-                with recording(self.layers) as features:
-                    outputs = self._run_backbones(inputs)
-                if len(features) < len(self.layers):
-                    raise RuntimeError(
-                        "A corrector reads a layer that was not seen to run, as when its backbone is compiled. "
-                        "Pass the uncompiled backbone."
-                    )
-            else:
-                outputs, features = self._run_backbones(inputs), {}
-            return outputs, [
-                read_corrector(corrector(features.get(index, inputs)), corrector.returns_logits(False))
-                for index, corrector in enumerate(self.correctors.values())
-            ]
+        if self.layers:
+            with recording(self.layers) as features:
+                outputs = self._run_backbones(inputs)
+            if len(features) < len(self.layers):
+                raise RuntimeError(
+                    "A corrector reads a layer that was not seen to run, as when its backbone is compiled. "
+                    "Pass the uncompiled backbone."
+                )
+        else:
+            outputs, features = self._run_backbones(inputs), {}
+        return outputs, [
+            read_corrector(corrector(features.get(index, inputs)), corrector.returns_logits(False))
+            for index, corrector in enumerate(self.correctors.values())
+        ]
 
     def _run_backbones(self, inputs: Any) -> list[Tensor]:
         return [backbone(inputs, self.classifies) for backbone in self.backbones.values()]

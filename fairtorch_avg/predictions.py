@@ -65,8 +65,7 @@ def read_preds(raw: Tensor | Sequence[Tensor], options: HeadOptions, logits: Seq
         if alike:
             return _read_alike(raw, options, logits[0])
         raw = raw.unbind(1)
-    shape, device = raw[0].shape, raw[0].device
-    if shape and alike and all(output.shape == shape and output.device == device for output in raw):
+    if alike and _can_stack(raw):
         return _read_alike(torch.stack(tuple(raw), 1), options, logits[0])
     outputs = [torch.atleast_1d(output) for output in raw]  # `squeeze()` drops the row axis of a single row
     # `len` would fix the batch size of an exported graph.
@@ -78,17 +77,25 @@ def read_preds(raw: Tensor | Sequence[Tensor], options: HeadOptions, logits: Seq
     return torch.cat([column.to(columns[0].device) for column in columns], 1)
 
 
+def _can_stack(outputs: Sequence[Tensor]) -> bool:
+    shape, device = outputs[0].shape, outputs[0].device
+    for output in outputs[1:]:
+        if output.shape != shape or output.device != device:
+            return False
+    return len(shape) > 0
+
+
 def _read_alike(raw: Tensor, options: HeadOptions, logits: bool) -> Tensor:
     values = at_least_float32(raw.cpu() if raw.is_mps else raw)
-    values = values[..., None] if values.ndim == 2 else values
-    allowed = (1, 2) if options.task == "binary" else (options.width,)
-    if values.ndim != 3 or values.shape[2] not in allowed:
+    values = values.unsqueeze(2) if values.ndim == 2 else values
+    shape, allowed = values.shape, (1, 2) if options.task == "binary" else (options.width,)
+    if len(shape) != 3 or shape[2] not in allowed:
         raise ValueError(
-            f"A backbone's `preds` have {tuple(values.shape[2:])} values per row, but task={options.task!r} needs "
+            f"A backbone's `preds` have {tuple(shape[2:])} values per row, but task={options.task!r} needs "
             f"{' or '.join(map(str, allowed))}. Check `task` and `num_classes`, "
             "and that `preds` is (n, backbones, ...)."
         )
-    if values.shape[2] == 1:
+    if shape[2] == 1:
         return values.sigmoid() if logits else values
     if logits:
         values = values.softmax(-1)
