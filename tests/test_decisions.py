@@ -42,12 +42,45 @@ def test_many_small_groups_get_the_best_cutoffs(seed, goal):
     )
 
 
-def test_two_groups_come_close_to_the_best_cutoffs():
-    data = world(rows=4000, backbones=1)
+@pytest.mark.parametrize(("rows", "seed"), [(4000, 0), (600, 1), (600, 2)])
+def test_two_groups_get_the_best_cutoffs(rows, seed):
+    data = world(rows=rows, backbones=1, seed=seed)
     decisions = data.fit(DemographicParity(), **AWARE).select(max_gap=0.02)(data.preds, data.groups).numpy()
-    assert (
-        np.mean(decisions != data.target) <= best_by_cutoffs(data.preds[:, 0], data.target, data.groups, 0.02) + 0.004
-    )
+    assert np.mean(decisions != data.target) <= best_by_cutoffs(data.preds[:, 0], data.target, data.groups, 0.02) + 5e-4
+
+
+@pytest.mark.parametrize("criterion", [DemographicParity(), EqualizedOdds(), EqualOpportunity()])
+@pytest.mark.parametrize("awkward", [False, True])
+def test_every_tabulated_point_is_what_its_head_does(criterion, awkward):
+    data, rng = world(rows=1500, groups=3), np.random.default_rng(0)
+    weight = rng.uniform(size=1500) * (rng.random(1500) > 0.1) if awkward else None
+    data.groups = np.where(awkward & (rng.random(1500) < 0.2), np.nan, data.groups)
+    front = data.fit(criterion, sample_weight=weight, missing_groups="ignore", threshold=0.4, **AWARE)
+    again = front.evaluate(data.preds, data.target, data.groups, sample_weight=weight)
+    assert len(front) > 4
+    for name in ("error", "gap", "ratio"):
+        np.testing.assert_allclose(front.to_frame()[name], again.to_frame()[name], atol=1e-12)
+
+
+def best_blind_opportunity(data, goal):
+    """The least error of thresholds on the one backbone less any multiple of the corrector."""
+    best, positive = 1.0, [(data.target == 1) & (data.groups == group) for group in (0, 1)]
+    for angle in np.linspace(-1.5, 1.5, 600):
+        order = np.argsort(-np.cos(angle) * data.preds[:, 0] + np.sin(angle) * data.corrector[:, 0])
+        first, second = (np.cumsum(rows[order]) / rows.sum() for rows in positive)
+        errors = data.target.mean() + np.cumsum(1 - 2 * data.target[order]) / len(order)
+        best = min(best, errors[np.abs(first - second) <= goal].min())
+    return best
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_blind_head_with_a_small_cell_comes_close_to_the_best_rule(seed):
+    data = world(rows=1500, backbones=1, seed=seed)
+    data = data.rows((data.groups == 1) | (np.arange(1500) < 120))
+    front = data.fit(EqualOpportunity(), output="decision", correctors=data.corrector, min_group_size=1)
+    decisions = front.select(max_gap=0.01)(data.preds, correctors=data.corrector).numpy()
+    assert gap_of("EqualOpportunity", decisions, data) <= 0.01
+    assert np.mean(decisions != data.target) <= best_blind_opportunity(data, 0.01) + 0.005
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -10,6 +10,7 @@ import numpy as np
 from ..criteria.contrast import Bound
 from ..options import NO_LAMBDA, Goal
 from ..solvers.points import Points
+from ..solvers.problem import TRIVIAL_MARGIN
 from ..solvers.route import MARGIN
 from .recipe import require_goal_suits
 from .record import remedy
@@ -34,7 +35,7 @@ class GoalNotReachable(ValueError):
 def is_trivial(front: ParetoFront, points: Points) -> Any:
     """Where a head is fair only as a constant is: under a criterion that constants meet, and no more accurate."""
     applies = any(notion.constant_is_fair for _, notion in front.recipe.criterion.terms)
-    return applies & (points["error"] >= front.constant_error * (1 - 1e-6))
+    return applies & (points["error"] >= front.constant_error * (1 - TRIVIAL_MARGIN))
 
 
 def choose(front: ParetoFront, goal: Goal) -> Points:

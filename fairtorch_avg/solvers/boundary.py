@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..criteria import Parity
 from ..criteria.cells import divide
-from ..criteria.contrast import Bound, Means
+from ..criteria.contrast import Means
 from ..criteria.part import Part
 from ..members import finish_scores
 from .confusion import statistic_terms
@@ -32,23 +32,16 @@ class Lines:
         self.problem = problem
         self.is_exact = problem.members.width == 1 and problem.head.positive_rate is None
 
-    def measure(
-        self,
-        start: Array,
-        step: Array,
-        span: tuple[float, float] = (0, 0.5),
-        steps: int = 64,
-        bound: Bound | None = None,
-    ) -> Points:
+    def measure(self, start: Array, step: Array, span: tuple[float, float] = (0, 0.5), steps: int = 64) -> Points:
         problem, (low, high) = self.problem, span
         steps = min(steps, max(_SWEEP_VALUES // problem.table_size // 2 * 2, 8))
-        steps = steps if self.is_exact else _PLAIN_STEPS * (1 + (low < 0))
+        steps = steps if self.is_exact else _PLAIN_STEPS
         t = np.linspace(low, high, steps + 1)
         weights = start + (t / (1 - np.abs(t)))[:, None] * step
         weights = weights.clip(0) if problem.head.nonnegative else weights
         weights /= weights.sum(1, keepdims=True)
         if not self.is_exact:
-            return problem.measure(weights, bound=bound)
+            return problem.measure(weights)
         # Each row flips once along the whole line, so a histogram of where gives every head in one pass.
         labels = problem.confusion.labels
         codes = torch.empty_like(labels)
@@ -63,7 +56,8 @@ class Lines:
             flipped = histogram.unflatten(-1, (steps + 2, 4)).movedim(-2, 0).cumsum(0)
             return flipped[-1] - flipped[:-1] + flipped[:-1].roll(2, -1)
 
-        return problem.points(weights, problem.confusion.evaluate([codes], 4 * (steps + 2), by_head).columns(bound))
+        tables = map(by_head, problem.confusion.histograms(codes, 4 * (steps + 2)))
+        return problem.points(weights, problem.confusion.evaluate(*tables).columns())
 
 
 @dataclass(frozen=True)

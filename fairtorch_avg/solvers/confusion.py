@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -23,28 +23,22 @@ class Confusion:
         self.sample, self.parts = sample, parts
         self.labels = sample.require_target().long()
         decision, label = torch.tensor([[0, 0, 1, 1], [0, 1, 0, 1]], device=sample.device).double()[..., None]
-        self._errors = row_errors(decision, label, head, "squared") / sample.total
+        self._errors = row_errors(decision, label, head, "squared")
         self._terms = [statistic_terms(part, decision, label) for part in parts]
 
-    def of_decisions(self, decisions: Tensor) -> Evaluation:
-        """For `(heads, n)` booleans."""
-        return self.evaluate((self.labels.add(row, alpha=2) for row in decisions), 4, lambda counts: counts[None])
-
-    def evaluate(self, codes: Iterable[Tensor], width: int, by_head: Callable[[Tensor], Tensor]) -> Evaluation:
-        """Count each `(n,)` code below `width`. `by_head` turns `(..., width)` counts into `(heads, ..., cases)`."""
-        sample, first = self.sample, self.parts[0]
+    def histograms(self, codes: Tensor, width: int) -> list[Tensor]:
+        """The weight of each `(n,)` code below `width`: over all rows, and then in each part's cells."""
+        first, tables = self.parts[0], [part.cells.histogram(codes, width) for part in self.parts]
         partitions = first.attribute.complete and not first.cells.placement.is_kernel
-        counted = []
-        for code in codes:
-            tables = [part.cells.histogram(code, width) for part in self.parts]
-            overall = tables[0].sum((0, 1, 2)) if partitions else tally(code, sample.weight, width)
-            counted.append([by_head(table) for table in (overall, *tables)])
-        overall, *tables = (torch.cat(pieces) for pieces in zip(*counted, strict=True))
+        return [tables[0].sum((0, 1, 2)) if partitions else tally(codes, self.sample.weight, width), *tables]
+
+    def evaluate(self, overall: Tensor, *tables: Tensor) -> Evaluation:
+        """From `(heads, ..., cases)` counts, laid out as by `histograms`."""
         comparisons = []
         for part, table, terms in zip(self.parts, tables, self._terms, strict=True):
             assert isinstance(part.notion, Parity)
             comparisons.append(part.notion.compare_sums(part, *(table @ term for term in terms)))
-        return Evaluation(overall @ self._errors, self.parts, comparisons)
+        return Evaluation(overall @ self._errors / self.sample.total, self.parts, comparisons)
 
 
 def statistic_terms(part: Part, preds: Tensor, target: Tensor) -> list[Tensor]:

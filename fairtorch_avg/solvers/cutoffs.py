@@ -6,19 +6,23 @@ import math
 
 import numpy as np
 import torch
-from scipy.ndimage import minimum_filter1d
+from torch import Tensor
 
-from ..criteria.conditioning import Levels
 from ..criteria.contrast import Bound
-from ..criteria.placement import place
-from .points import Array, to_array
+from ..criteria.placement import tally
+from ..inputs import MISSING
+from ..sample import ALL, Rows, rows_where, take
+from .points import Array, Points, to_array
 from .problem import Problem
+from .windows import Windows
 
-_CUTS = 1024
-_GRID = {1: 1 << 13, 2: 400}
-_CELLS_PER_WINDOW = {1: 256, 2: 8}
+# By the number of rates that each group must match.
+_CUTS = {1: 2048, 2: 1024}
+_GOAL_WIDTHS = {1: [256], 2: [8]}
+_FRONT_WIDTHS = {1: [1, *range(8, 385, 8)], 2: [1, *range(2, 25, 2)]}
 # How much of the mean backbone's ranking a group keeps. Less gives the worse ROC curves that equal odds can need.
 _TILTS = (1, 3, 0.5, 0.3, 0.2, 0.14, 0.1, 0.07, 0.05, 0.03, 0.015)
+_LOWEST_RATE = 1e-3
 
 
 def has_separate_groups(problem: Problem) -> bool:
@@ -40,68 +44,93 @@ class GroupCutoffs:
     def __init__(self, problem: Problem, stack: Array) -> None:
         self.problem, self.stack = problem, stack
         (part,), sample, count = problem.parts, problem.sample, len(problem.members.backbones)
-        mean_weights = np.where(np.arange(len(stack)) < count, 1 / count, 0)
-        scores, mean = problem.scores(np.stack([stack, mean_weights]))[..., 0]
-        centred = mean - sample.mean(mean)
-        slope = float(sample.mean(centred * scores) / (sample.mean(centred.square()) + 1e-30))
-        self._labels = part.included.any(1).nonzero()[:, 0].tolist()
-        self._slopes = slope * (np.array(_TILTS if len(self._labels) == 2 and count > 1 else _TILTS[:1]) - 1)
+        included = part.included.cpu().numpy()
+        labels = np.flatnonzero(included.any(1))
+        self._placed, self._axes = included[labels], len(labels)
 
-        placement = place(sample, part.attribute, Levels(sample.require_target().long(), 2))
-        cuts, tables = [], []
-        for tilt in self._slopes:
-            ranked = scores.add(mean, alpha=tilt)
-            low, high = (
-                float(end) for end in (ranked if sample.weight is None else ranked[sample.weight > 0]).aminmax()
-            )
-            # The uneven overhang keeps cut-offs off the round numbers at which scores tie.
-            step = (high - low + 1e-6) / (_CUTS - math.pi)
-            bins = ranked.sub_(high + step * math.e / 2).div_(-step).long().clamp_(0, _CUTS - 1)
-            cuts.append(high - (np.arange(_CUTS) + 1 - math.e / 2) * step)
-            tables.append(placement.add_by_column(None, bins, _CUTS)[:, 0].cumsum(-1))
-        positives = to_array(torch.cat(tables, -1))
-        costs = problem.head.threshold * positives[0] - (1 - problem.head.threshold) * positives[1]
-        # Rounding makes equal costs tie, whatever the order of the rows.
-        self._cuts, self._costs = np.concatenate(cuts), (costs / sample.total * 2**40).round()
-        positives = positives.sum(0, keepdims=True) if part.label is None else positives[self._labels]
+        scores, mean = problem.scores(np.stack([stack, problem.mean_backbone]))[..., 0]
+        self._slopes = np.zeros(1)
+        if self._axes == 2 and count > 1:
+            centred = mean - sample.mean(mean)
+            slope = sample.mean(centred * scores) / (sample.mean(centred.square()) + 1e-30)
+            self._slopes = float(slope) * (np.array(_TILTS) - 1)
+        self._cuts, self._positives = self._tabulate(scores, mean)
+        self._ungrouped = self._count_ungrouped(scores)
+
+        threshold, positives = problem.head.threshold, self._positives
+        self._costs = (threshold * positives[0] - (1 - threshold) * positives[1]) / sample.total
+        positives = positives.sum(0, keepdims=True) if part.label is None else positives[labels]
         self._rates = positives / positives[..., -1:].clip(1e-300)
+        self._by_gap = Windows(self._costs, self._rates, self._placed)
 
-    def within(self, bound: Bound) -> Array | None:
-        """The weights of the cheapest cut-offs whose rates share a window of the bound's size, if there are any."""
-        (part,), rates, size = self.problem.parts, self._rates, bound.value
+    def _tabulate(self, scores: Tensor, mean: Tensor) -> tuple[Array, Array]:
+        """Each tilt's falling cut-offs, end to end, and the `(labels, groups, options)` weight of rows above each."""
+        problem, attribute, weight = self.problem, self.problem.parts[0].attribute, self.problem.sample.weight
+        size, groups, codes = _CUTS[self._axes], len(attribute.labels), attribute.codes[:, 0]
+        rows: Rows = ALL
+        if weight is not None or not attribute.complete:
+            rows = rows_where((codes != MISSING) & (True if weight is None else weight > 0))
+        cells = take(codes.add(problem.confusion.labels, alpha=groups), rows) * size
+        scores, mean, weight = take(scores, rows), take(mean, rows), None if weight is None else take(weight, rows)
+        cuts, tables = [], []
+        for slope in self._slopes.tolist():
+            ranked = scores.add(mean, alpha=slope)
+            low, high = (end.item() for end in ranked.aminmax())
+            # The uneven overhang keeps cut-offs off the round numbers at which scores tie.
+            step = (high - low + 1e-6) / (size - math.pi)
+            top = high + step * math.e / 2
+            tables.append(tally(ranked.sub_(top).mul_(-1 / step).long().add_(cells), weight, 2 * groups * size))
+            cuts.append((top, step))
+        tops, steps = np.array(cuts).T[..., None]
+        positives = torch.stack([table.view(2, groups, size) for table in tables], 2).cumsum(-1)
+        return (tops - steps * np.arange(1, size + 1)).ravel(), to_array(positives.flatten(2))
+
+    def _count_ungrouped(self, scores: Tensor) -> Array:
+        """The four counts of the rows that no group's cut-off reaches."""
+        problem, attribute, weight = self.problem, self.problem.parts[0].attribute, self.problem.sample.weight
+        if attribute.complete:
+            return np.zeros(4)
+        rows = rows_where(attribute.codes[:, 0] == MISSING)
+        cases = problem.confusion.labels[rows].add(scores[rows] > problem.head.threshold, alpha=2)
+        return to_array(tally(cases, None if weight is None else weight[rows], 4))
+
+    def front(self, widest: float) -> list[Points]:
+        """The cheapest cut-offs for evenly spaced gaps up to `widest`."""
+        return self._measured(self._by_gap.cheapest(widest, _FRONT_WIDTHS[self._axes]))
+
+    def within(self, bound: Bound) -> list[Points]:
+        """The cheapest cut-offs that meet the bound, if any do."""
+        windows, side = self._by_gap, min(bound.value, 2)
         if bound.on_ratio:
-            favorable = (rates if part.favorable_label else 1 - rates).clip(1e-3)
-            rates, size = 1 - np.log(favorable) / math.log(1e-3), math.log(max(bound.value, 1e-3)) / math.log(1e-3)
-        dimensions = len(rates)
-        window = min(_CELLS_PER_WINDOW[dimensions], int(size * _GRID[dimensions]))
-        if window < 1:
-            return None
-        cells = (rates * (window / size)).astype(np.int64)
-        included = part.included[self._labels].cpu().numpy()
-        cells = cells * included[..., None]
-        side = cells.max() + 1
-        total: Array = np.zeros((1,) * dimensions)
-        for group, cost in enumerate(self._costs):
-            table = np.full(np.where(included[:, group], side, 1), math.inf)
-            np.minimum.at(table.reshape(-1), np.ravel_multi_index(tuple(cells[:, group]), table.shape), cost)
-            for axis in range(dimensions):
-                table = minimum_filter1d(table, window, axis, mode="constant", cval=math.inf, origin=-(window // 2))
-            total = total + table
-        if not np.isfinite(total.min()):
-            return None
-        offsets = cells - np.array(np.unravel_index(total.argmin(), total.shape))[:, None, None]
-        allowed = (((offsets >= 0) & (offsets < window)) | ~included[..., None]).all(0)
-        return self._weights(np.where(allowed, self._costs, math.inf))
+            favorable = self._rates if self.problem.parts[0].favorable_label else 1 - self._rates
+            windows = Windows(self._costs, np.log(favorable.clip(_LOWEST_RATE)), self._placed)
+            side = -math.log(max(bound.value, _LOWEST_RATE))
+        return self._measured(windows.cheapest(side, _GOAL_WIDTHS[self._axes])) if side > 0 else []
 
-    def _weights(self, costs: Array) -> Array:
-        groups, weights = len(costs), self.stack.copy()
-        chosen = []
-        for cost in costs:
-            # The middle of the run of cut-offs that give the same decisions is farthest from every score.
-            first = int(cost.argmin())
-            run = cost[first : (first // _CUTS + 1) * _CUTS] == cost[first]
-            chosen.append(first + (len(run) if run.all() else int(run.argmin())) // 2)
-        weights[-2 * groups : -groups] += self.problem.head.threshold - self._cuts[chosen]
-        weights[-groups:] += self._slopes[np.array(chosen) // _CUTS]
-        weights[len(self.problem.members.backbones)] += 1 - weights.sum()
+    def _measured(self, options: Array) -> list[Points]:
+        if not len(options):
+            return []
+        problem, positives = self.problem, self._positives
+        above = positives[:, range(options.shape[1]), options]
+        counts = np.concatenate([positives[:, None, :, -1] - above, above]).transpose(1, 2, 0)
+        table = counts[:, None, None]
+        if problem.parts[0].label is not None:
+            table = table * np.tile(np.eye(2), 2)[:, None, None]
+        tables = (torch.as_tensor(t, device=problem.sample.device) for t in (counts.sum(1) + self._ungrouped, table))
+        return [problem.points(self._weights(options), problem.confusion.evaluate(*tables).columns())]
+
+    def _weights(self, options: Array) -> Array:
+        groups, size = options.shape[1], _CUTS[self._axes]
+        tilts, middles = options // size, options.copy()
+        # The middle of the run of cut-offs that give the same decisions is farthest from every score.
+        above = self._positives.sum(0).reshape(groups, -1, size)
+        for group in range(groups):
+            for tilt in set(tilts[:, group].tolist()):
+                heads, running = tilts[:, group] == tilt, above[group, tilt]
+                first = options[heads, group] % size
+                middles[heads, group] += (np.searchsorted(running, running[first], "right") - first) // 2
+        weights = np.tile(self.stack, (len(options), 1))
+        weights[:, -2 * groups : -groups] += self.problem.head.threshold - self._cuts[middles]
+        weights[:, -groups:] += self._slopes[tilts]
+        weights[:, len(self.problem.members.backbones)] += 1 - weights.sum(1)
         return weights

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -20,7 +19,8 @@ from .route import Route, inside
 from .search import search
 
 _NEWTON_LEVELS = (0.7, 0.45, 0.25, 0.1, 0.0, 0.0)
-_CUTOFF_LEVELS = (1, 0.85, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.12, 0.05)
+_MOST_MEMBERS = 48
+_SMALL_CELL = 2000  # rows
 _CLOSE_ENOUGH = 0.001
 _FEWEST_STEPS, _MOST_STEPS = 6, 30
 _DAMPING = 0.01
@@ -76,6 +76,22 @@ class PluginRoute(Route):
         """`(k, members)`: the axes as changes of the weights."""
         return self._axes @ self.coordinates.basis.T
 
+    @cached_property
+    def _principal_directions(self) -> Array:
+        """The directions, turned and signed by the rows, so that no name or order affects a seeded search."""
+        turn = np.linalg.eigh(Boundary.of(self.problem, self._stack, self._directions).curvature())[1].T
+        lean = turn @ self._axes @ self.coordinates.locate(self.problem.mean_backbone[None])[0]
+        return np.where(lean < 0, -1, 1)[:, None] * turn @ self._directions
+
+    def _towards_members(self) -> Array:
+        """`(k, members)`: steps of unit error along each member, in an order that no name affects."""
+        members, coordinates = self.problem.members, self.coordinates
+        zero = np.eye(1, len(self._stack), len(members.backbones)) if members.constants else self.problem.mean_backbone
+        moves = coordinates.locate(np.eye(len(self._stack))[-_MOST_MEMBERS:]) - coordinates.locate(np.atleast_2d(zero))
+        lengths = np.linalg.norm(moves, axis=1)
+        order = [index for index in np.argsort(lengths.round(9), kind="stable") if lengths[index] > 1e-9]
+        return moves[order] / lengths[order, None] @ coordinates.basis.T
+
     def _is_a_line(self, axes: Array) -> bool:
         return len(axes) == 1 and self._lines.is_exact and not self.coordinates.nonnegative
 
@@ -115,29 +131,33 @@ class PluginRoute(Route):
                 break
         return Points.join(*lines)
 
-    def _constants(self) -> list[Points]:
-        """The best constant, so that no fair end is worse."""
+    def _constants(self) -> Array:
+        """The weights of the best constant, if the head has one, so that no fair end is worse."""
         problem, members = self.problem, self.problem.members
         if not members.constants or problem.head.positive_rate is not None:
-            return []
+            return np.zeros((0, len(members.names)))
         shares = problem.feature_means[-1]
         label = int(shares.argmax() if members.width > 1 else shares[0] > problem.head.threshold)
-        return [problem.measure(np.eye(1, len(members.names), len(members.backbones) + label))]
+        return np.eye(1, len(members.names), len(members.backbones) + label)
 
     def solve(self, lambdas: Array) -> Points:
         raise ValueError(NO_LAMBDA.format("lam"))
 
-    def front(self) -> Points:
+    def _trace(self, start: float) -> list[Points]:
+        """Heads from the stack, whose gap is `start`, towards parity."""
+        if self._cutoffs and start > 0 and (found := self._cutoffs.front(start)):
+            return found
         if self._is_a_line(self._contrasts):
             direction = self._directions[0] * math.sqrt(self.problem.target_variance)
-            found = [self._lines.measure(self._stack, direction, (-0.99, 0.99), 1024)]
-        else:
-            found = [self.problem.measure(self._stack[None])]
-            start = float(np.nan_to_num(found[0]["gap"][0]))
-            found += self._by_cutoffs([Bound(level * start) for level in _CUTOFF_LEVELS])
-            for level in _NEWTON_LEVELS if len(self._axes) and len(found) == 1 else ():
-                found.append(self._advance(found[-1].weights[-1], Bound(level * start)))
-        self._seen = [*found, *self._constants()]
+            return [self._lines.measure(self._stack, direction, (-0.99, 0.99), 1024)]
+        found = []
+        for level in _NEWTON_LEVELS if len(self._axes) else ():
+            found.append(self._advance(found[-1].weights[-1] if found else self._stack, Bound(level * start)))
+        return found
+
+    def front(self) -> Points:
+        ends = self.problem.measure(np.vstack([self._stack, self._constants()]))
+        self._seen = [ends, *self._trace(float(np.nan_to_num(ends["gap"][0])))]
         front = Points.join(*self._seen).undominated()
         if len(front) <= self.count:
             return front
@@ -146,43 +166,52 @@ class PluginRoute(Route):
 
     def meet(self, bound: Bound, front: Points) -> Points:
         seen = Points.join(*self._seen)
+        if len(self._useful(seen)) and not seen.take(seen["error"].argmin()).meets(bound):
+            seen = Points.join(seen, *self._candidates(bound, seen))
+        return self._settle(bound, seen)
+
+    def _candidates(self, bound: Bound, seen: Points) -> list[Points]:
+        """From the cheapest way to the dearest, until one finds a head."""
+        found = self._cutoffs.within(inside(bound)) if self._cutoffs else []
+
+        def met() -> bool:
+            return any(self._useful(points).meets(bound) for points in found)
+
+        def search_along(directions: Array) -> Points:
+            return search(self.problem, self.coordinates, directions, bound, Points.join(seen, *found))
+
+        if met() or not len(self._axes):
+            return found
         useful = self._useful(seen)
-        if not len(useful) or not len(self._axes) or seen.take(seen["error"].argmin()).meets(bound):
-            return self._settle(bound, seen)
+        if self._is_a_line(self._axes):
+            found.append(self._along_the_line(bound, useful))
+        if not met():
+            found.append(self._approach(useful.best(bound).weights[0], bound))
+            if not self.coordinates.nonnegative and (not met() or self._has_small_cells()):
+                found.append(search_along(self._principal_directions))
+        if not met():
+            found.append(search_along(self._towards_members()))
+        return found
+
+    def _along_the_line(self, bound: Bound, useful: Points) -> Points:
         start = useful.best(bound)
+        if (np.abs(useful.shortfall(bound) + _CLOSE_ENOUGH / 2) < _CLOSE_ENOUGH / 2).any():
+            return start
+        better = useful.take(useful["error"] <= start["error"])
+        nearest = better.take(np.argsort(better.shortfall(bound).clip(0))[min(1, len(better) - 1)])
+        return self._lines.measure(start.weights[0], nearest.weights[0] - start.weights[0], steps=256)
 
-        def along_the_line() -> list[Points]:
-            if (np.abs(useful.shortfall(bound) + _CLOSE_ENOUGH / 2) < _CLOSE_ENOUGH / 2).any():
-                return [start]
-            better = useful.take(useful["error"] <= start["error"])
-            nearest = better.take(np.argsort(better.shortfall(bound).clip(0))[min(1, len(better) - 1)])
-            return [self._lines.measure(start.weights[0], nearest.weights[0] - start.weights[0], steps=256)]
-
-        found: list[Points] = []
-        # From the cheapest way to the dearest, until one finds a head.
-        attempts: tuple[Callable[[], list[Points]], ...] = (
-            along_the_line if self._is_a_line(self._axes) else list,
-            lambda: self._by_cutoffs([bound]),
-            lambda: [self._approach(start.weights[0], bound)],
-            lambda: [search(self._lines, self.coordinates, self._axes, bound, Points.join(*found).best(bound))],
-        )
-        for attempt in attempts:
-            found += attempt()
-            if any(self._useful(points).meets(bound) for points in found):
-                break
-        return self._settle(bound, Points.join(seen, *found))
+    def _has_small_cells(self) -> bool:
+        """Whether some rate moves in steps so coarse that derivatives may end far from the best head."""
+        smallest = min(float(part.marginal_cells.mass[:, 0, :, 0][part.included].min()) for part in self.problem.parts)
+        return smallest * self.problem.sample.rows_per_weight < _SMALL_CELL
 
     @cached_property
-    def _cutoffs(self) -> GroupCutoffs:
-        return GroupCutoffs(self.problem, self._stack)
-
-    def _by_cutoffs(self, bounds: list[Bound]) -> list[Points]:
-        found = [self._cutoffs.within(inside(bound)) for bound in bounds if has_separate_groups(self.problem)]
-        weights = [entry for entry in found if entry is not None]
-        return [self.problem.measure(np.array(weights))] if weights else []
+    def _cutoffs(self) -> GroupCutoffs | None:
+        return GroupCutoffs(self.problem, self._stack) if has_separate_groups(self.problem) else None
 
     def _useful(self, points: Points) -> Points:
-        return points.take(points["error"] < self.problem.constant_error)
+        return points.take(self.problem.beats_constant(points))
 
     def _settle(self, bound: Bound, candidates: Points) -> Points:
         """The best candidate, clear of ties at the cut-off and confirmed by the head's own arithmetic."""

@@ -24,9 +24,17 @@ from .errors import constant_error, row_errors
 from .moments import Moments, chunks, compares_squared_error, finish_features, squared_errors
 from .points import Array, Evaluation, Points, to_array
 
+TRIVIAL_MARGIN = 1e-6  # of the best constant's error: a smaller gain is rounding
 _BATCH_VALUES = 1 << 20
 _CACHED_VALUES = 1 << 24
 _RATE_TOLERANCE = 0.01
+
+
+def finish_in_place(scores: Tensor, output: str | None, cutoff: Tensor | float) -> Tensor:
+    """`finish_scores` as floats. Binary decisions overwrite the scores, which is five times as fast."""
+    if output == "decision" and scores.shape[-1] == 1:
+        return scores.gt_(cutoff)
+    return finish_scores(scores, output, cutoff).double()
 
 
 class Problem:
@@ -76,6 +84,15 @@ class Problem:
     def constant_error(self) -> float:
         mean = self.feature_means[-1] + self.members.origin
         return constant_error(self.sample, self.head, self.options.loss, mean, self.target_variance)
+
+    @property
+    def mean_backbone(self) -> Array:
+        """The weights of the backbones' plain mean."""
+        count = len(self.members.backbones)
+        return (np.arange(len(self.members.names)) < count) / count
+
+    def beats_constant(self, points: Points) -> Array:
+        return points["error"] < self.constant_error * (1 - TRIVIAL_MARGIN)
 
     def error_form(self, gram: Tensor) -> Array:
         """The matrix `S` of members' residuals for which `w'Sw` is the summed squared error."""
@@ -175,22 +192,29 @@ class Problem:
             cutoffs.append(float(pivot + neighbour) / 2 if neighbour is not None and held else math.nan)
         return scores.new_tensor(cutoffs)
 
-    def _finished(self, weights: Array | Tensor, cutoffs: Array | Tensor | None) -> tuple[Tensor, Tensor]:
-        scores = self.scores(weights)
-        cutoffs = self.cutoffs(scores) if cutoffs is None else torch.as_tensor(cutoffs, device=scores.device)
-        return finish_scores(scores, self.head.output, cutoffs[:, None, None]), cutoffs
-
     def outputs(self, weights: Array | Tensor, cutoffs: Array | Tensor | None = None) -> tuple[Tensor, Tensor]:
         """What the heads return, as `(heads, n, width)` floats, and their cut-offs (chosen here unless given)."""
-        outputs, cutoffs = self._finished(weights, cutoffs)
-        return outputs.double(), cutoffs
+        scores = self.scores(weights)
+        cutoffs = self.cutoffs(scores) if cutoffs is None else torch.as_tensor(cutoffs, device=scores.device)
+        return finish_in_place(scores, self.head.output, cutoffs[:, None, None]), cutoffs
 
     def row_errors(self, outputs: Tensor) -> Tensor:
         return row_errors(outputs, self.outcomes, self.head, self.options.loss)
 
+    @cached_property
+    def _cost_of_ones(self) -> tuple[Tensor, Tensor]:
+        """What a binary decision of 1 adds to the summed error in each row, and that sum with none."""
+        errors = self.row_errors(self.loading.new_tensor([0, 1])[:, None, None])
+        for_zero, for_one = errors if self.sample.weight is None else errors * self.sample.weight
+        return for_one - for_zero, for_zero.sum()
+
     def evaluate_outputs(self, outputs: Tensor) -> Evaluation:
-        comparisons = [part.compare(outputs) for part in self.parts]
-        return Evaluation(self.sample.mean(self.row_errors(outputs)), self.parts, comparisons)
+        if self.head.output == "decision" and self.members.width == 1:
+            costs, base = self._cost_of_ones
+            error = (outputs[..., 0] @ costs + base).clamp(min=0) / self.sample.total
+        else:
+            error = self.sample.mean(self.row_errors(outputs))
+        return Evaluation(error, self.parts, [part.compare(outputs) for part in self.parts])
 
     @cached_property
     def _linear_sums(self) -> dict[int, Tensor]:
@@ -259,11 +283,8 @@ class Problem:
         def columns(batch: slice) -> dict[str, Array]:
             if self.is_summable:
                 return self.evaluate_sums(weights[batch]).columns(bound)
-            outputs, used = self._finished(weights[batch], None if cutoffs is None else cutoffs[batch])
-            if outputs.dtype == torch.bool and self.members.width == 1:
-                found = self.confusion.of_decisions(outputs[..., 0]).columns(bound)
-            else:
-                found = self.evaluate_outputs(outputs.double()).columns(bound)
+            outputs, used = self.outputs(weights[batch], None if cutoffs is None else cutoffs[batch])
+            found = self.evaluate_outputs(outputs).columns(bound)
             # A head that cannot hold the positive rate is no candidate, however fair.
             unheld = 0 * to_array(used)
             return {name: values if name == "error" else values + unheld for name, values in found.items()} | {
