@@ -34,6 +34,8 @@ from .pair_metrics import METRICS, describe_absent, pair_metrics, read_pair
 class FairnessMonitor(Callback):
     """After each validation and test pass, logs `<validation or test>_fairness/` `error`, `gap`, `DI`, `MLF`, `DMR`.
 
+    A Trainer's second monitor logs under `..._fairness_2/`, and so on.
+
     It takes the `"preds"` entry of what the step returns. Without one it calls the module on the batch's inputs,
     which costs a second forward pass. A figure that is undefined is NaN.
 
@@ -112,17 +114,20 @@ class FairnessMonitor(Callback):
     on_test_batch_end = on_validation_batch_end
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._log(pl_module, "validation")
+        self._log(trainer, pl_module, "validation")
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._log(pl_module, "test")
+        self._log(trainer, pl_module, "test")
 
-    def _log(self, pl_module: LightningModule, stage: str) -> None:
+    def _log(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         current, self._pass = self._pass, None
         if current is not None:
             current.finish()
             figures = self._figures(current.store.gather(current.shard))
-            pl_module.log_dict({f"{stage}_fairness/{name}": value for name, value in figures.items()}, sync_dist=True)
+            # Lightning would average the figures that two monitors log under one name.
+            earlier = [callback for callback in trainer.callbacks if isinstance(callback, FairnessMonitor)].index(self)
+            prefix = f"{stage}_fairness_{earlier + 1}" if earlier else f"{stage}_fairness"
+            pl_module.log_dict({f"{prefix}/{name}": value for name, value in figures.items()}, sync_dist=True)
 
     def _figures(self, data: Data) -> dict[str, float]:
         options, figures = self.options, dict.fromkeys(("error", "gap", *METRICS), math.nan)

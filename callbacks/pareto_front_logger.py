@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +48,8 @@ class ParetoFrontLogger(Callback):
         pair: Sequence[Any] | None = None,
         directory: str | PurePath | None = None,
     ) -> None:
+        if metrics is not None and not hasattr(metrics, "items") and not isinstance(metrics, Collection):
+            raise TypeError(f"`metrics` must be a list or a dict; got {type(metrics).__name__}. Put it in a list.")
         self.metrics, self.pair, self.directory = metrics, read_pair(pair), directory
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -44,7 +45,21 @@ class Backbone:
     @property
     def owner(self) -> Any:
         """What holds the learned values: the model, or the object whose method it is."""
-        return self.model.__self__ if isinstance(self.model, MethodType) else self.model
+        return _owner(self.model)
+
+    @property
+    def nets(self) -> list[nn.Module]:
+        """The modules that a call can be seen to run: the model, and one that prepares its inputs."""
+        found = [_owner(call.func if isinstance(call, partial) else call) for call in (self.model, self.inputs)]
+        return [net for net in found if isinstance(net, nn.Module)]
+
+    def layer(self, name: str) -> nn.Module:
+        if not isinstance(self.owner, nn.Module):
+            raise TypeError(f"`layer` needs a `backbone` that is an nn.Module; got {type(self.owner).__name__}.")
+        layers = dict(self.owner.named_modules())
+        if name not in layers:
+            raise ValueError(f"`layer` is {name!r}, but the backbone's layers are {list_labels([*layers][1:], 30)}.")
+        return layers[name]
 
     def returns_logits(self, default: bool) -> bool:
         return (default and not self.is_estimator) if self.from_logits is None else self.from_logits
@@ -92,6 +107,10 @@ class Backbone:
         return as_tensor(output, "a backbone's output")
 
 
+def _owner(function: Any) -> Any:
+    return function.__self__ if isinstance(function, MethodType) else function
+
+
 def _part(inputs: Any, key: str | int) -> Any:
     if isinstance(inputs, Tensor | np.ndarray):  # indexing would take a row
         raise TypeError(
@@ -130,7 +149,8 @@ def _cast_for(model: nn.Module, inputs: Any) -> Any:
     like = _first_float_parameter(model)
     if like is None or (inputs.dtype == like.dtype and inputs.device == like.device):
         return inputs
-    return inputs.to(like.device, like.dtype if inputs.is_floating_point() else None)
+    casts = inputs.is_floating_point() and not getattr(model, "_reads_any_precision", False)
+    return inputs.to(like.device, like.dtype if casts else None)
 
 
 def fingerprint(model: Any) -> str | None:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .backbones import fingerprint
-from .inputs import encode_labels, in_column_order, require_aligned
+from .inputs import encode_labels, in_column_order, require_aligned, seeded
 from .layers import layer_output
 from .predictions import column_names
 
@@ -50,6 +50,7 @@ class Corrector(nn.Module):
     """
 
     feature_names_in_: tuple[str, ...] | None = None
+    _reads_any_precision = False  # as in pickles of release 0.1.0, whose heads were fitted on rounded inputs
 
     def __init__(
         self,
@@ -63,6 +64,8 @@ class Corrector(nn.Module):
         self.nets = nets
         self.columns = columns
         self.source = source
+        # Rounded to float32, a feature such as a timestamp would send rows to nets that were trained on them.
+        self._reads_any_precision = True
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = in_column_order(inputs, self.feature_names_in_)
@@ -107,13 +110,13 @@ def train_corrector(
         (('a', 'b'), (400, 2))
     """
     require_aligned(inputs=inputs, groups=groups, target=target)
+    generator = seeded(seed)
     inputs, source = _read_layer(inputs, backbone, layer)
     # Callers such as Lightning hooks may have switched gradients off or mixed precision on.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         features = _as_features(inputs, from_layer=source is not None).detach().cpu()
         _check_features(features)
         cells, columns = _encode_cells(groups, target, len(features))
-        generator = torch.Generator().manual_seed(seed)
         features, cells, copies = _sort_rows(features, cells)
         folds = _Folds(features, generator)
         nets = _FoldNets(features.shape[1], torch.bincount(cells, minlength=len(columns)), generator)

@@ -33,6 +33,12 @@ def require_number(name: str, value: object, low: float, high: float, *, closed:
     raise ValueError(f"`{name}` must be a number in {interval}; got {value!r}.")
 
 
+def seeded(seed: int) -> torch.Generator:
+    if not isinstance(seed, numbers.Integral):
+        raise TypeError(f"`seed` must be a whole number; got {seed!r}.")
+    return torch.Generator().manual_seed(int(seed))
+
+
 def require_rows(name: str, found: int, expected: int) -> None:
     if found != expected:
         raise ValueError(f"`{name}` has {found} rows but `preds` has {expected}. Pass one entry per row.")
@@ -95,6 +101,8 @@ def _is_missing(value: object) -> bool:
 
 
 def _as_array(values: Any) -> np.ndarray:
+    if isinstance(values, np.ndarray) and np.any(getattr(values, "mask", False)):
+        return np.array(values.tolist(), dtype=object)  # with None for masked entries, which `asarray` would unmask
     if not isinstance(values, list | tuple):
         return np.asarray(values)
     array = np.asarray(values)
@@ -121,8 +129,9 @@ def as_tensor(values: Any, name: str) -> Tensor:
         array = np.array(entries, dtype=np.float64).reshape(array.shape)
     if array.dtype.kind == "u" and array.itemsize > 1:
         array = array.astype(np.int64)
-    if not array.flags.writeable or min(array.strides, default=0) < 0:
-        array = array.copy()
+    is_plain = array.dtype.isnative and not any(step < 0 or step % array.itemsize for step in array.strides)
+    if not (is_plain and array.flags.writeable):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
 
 
@@ -158,6 +167,8 @@ def as_columns(values: Any, name: str) -> dict[str, Tensor | np.ndarray]:
     """Split a vector, matrix, DataFrame or mapping into named columns of any kind of label."""
     if isinstance(values, Tensor) and values.ndim == 1:
         return {name: as_tensor(values, name)}
+    if values is None:
+        raise ValueError(f"`{name}` is None. Pass one entry per row.")
     if isinstance(values, Mapping) or hasattr(values, "columns"):
         named = [(str(key), values[key]) for key in getattr(values, "columns", values)]
     else:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from .backbones import Backbone
 from .freezing import run_frozen, tensors_in
-from .inputs import list_labels
 
 _lock = Lock()
 
@@ -40,11 +39,8 @@ def recording(layers: Mapping[int, nn.Module]) -> Iterator[dict[int, Tensor]]:
 def layer_output(model: Any, layer: str, inputs: Any) -> Tensor:
     """What the named layer returns when the frozen model runs on `inputs`."""
     backbone = model if isinstance(model, Backbone) else Backbone(model)
-    names = dict(backbone.model.named_modules())
-    if layer not in names:
-        raise ValueError(f"`layer` is {layer!r}, but the backbone's layers are {list_labels([*names][1:], 30)}.")
-    with recording({0: names[layer]}) as outputs:
-        run_frozen([backbone.model], backbone, inputs)
+    with recording({0: backbone.layer(layer)}) as outputs:
+        run_frozen(backbone.nets, backbone, inputs)
     if not outputs:
         raise ValueError(f"`layer` {layer!r} did not run in the backbone's forward. Name one that does.")
     return outputs[0]

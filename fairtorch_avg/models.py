@@ -44,14 +44,18 @@ class Models:
                     f"Backbone {name!r} has from_logits=True, but a regression has no logits. Leave it out."
                 )
         self.logits = tuple(backbone.returns_logits(options.from_logits) for backbone in self.backbones.values())
-        self.all = [wrapper.owner for wrapper in (*self.backbones.values(), *self.correctors.values())]
+        self.all = [net for model in self._everyone for net in model.nets]
         sources = {index: getattr(c.model, "source", None) for index, c in enumerate(self.correctors.values())}
         self.layers = {index: self._layer(*source) for index, source in sources.items() if isinstance(source, tuple)}
+
+    @property
+    def _everyone(self) -> tuple[Backbone, ...]:
+        return (*self.backbones.values(), *self.correctors.values())
 
     def _layer(self, digest: str, name: str) -> nn.Module:
         for backbone in self.backbones.values():
             if fingerprint(backbone) == digest:
-                return backbone.model.get_submodule(name)
+                return backbone.layer(name)
         raise ValueError(
             f"A corrector reads layer {name!r} of a model that is not among `backbones`, or has changed since. "
             "Add that model, or train the corrector again."
@@ -66,7 +70,7 @@ class Models:
 
     @property
     def _has_estimator(self) -> bool:
-        return any(model.is_estimator for model in (*self.backbones.values(), *self.correctors.values()))
+        return any(model.is_estimator for model in self._everyone)
 
     def _run(self, inputs: Any) -> tuple[list[Tensor], list[Tensor]]:
         if self.layers:
@@ -88,12 +92,12 @@ class Models:
         return [backbone(inputs, self.classifies) for backbone in self.backbones.values()]
 
     def move(self, device: torch.device) -> None:
-        for model in self.all:
-            if isinstance(model, nn.Module):
-                model.to(device)
+        for model in self._everyone:
+            if isinstance(model.owner, nn.Module):
+                model.owner.to(device)
 
     def fingerprints(self) -> tuple[str | None, ...]:
-        return tuple(map(fingerprint, (*self.backbones.values(), *self.correctors.values())))
+        return tuple(map(fingerprint, self._everyone))
 
     def match(self, layout: Layout, verify: bool) -> None:
         """Take on a saved head's names, and refuse models other than those it was fitted on."""

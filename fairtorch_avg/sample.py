@@ -67,8 +67,6 @@ class Sample:
         """Check the arguments against `outputs`, whose first axis is rows and last axis classes."""
         shape, device = outputs.shape, outputs.device
         size, width = shape[0], shape[-1]
-        if groups is None:
-            raise ValueError("`groups` is None. Pass each row's group.")
 
         def checked(name: str, column: Any) -> Any:
             require_rows(name, column.shape[0], size)

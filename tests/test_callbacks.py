@@ -164,7 +164,18 @@ def test_the_monitor_takes_a_criterion_and_any_batch():
     assert figures["validation_fairness/gap"] == pytest.approx((rates[0] - rates[1]).abs().max())
 
 
+def test_two_monitors_keep_their_figures_apart():
+    criteria = DemographicParity(), EqualizedOdds()
+    monitors = [FairnessMonitor(task="binary", from_logits=True, criterion=criterion) for criterion in criteria]
+    (both,) = trainer(callbacks=monitors).validate(Classifier(), loader(*ROWS), verbose=False)
+    alone = [monitored(Classifier(), criterion=criterion)["validation_fairness/gap"] for criterion in criteria]
+    assert alone[0] != alone[1]
+    assert [both["validation_fairness/gap"], both["validation_fairness_2/gap"]] == alone
+
+
 def test_misuse_is_named():
+    with pytest.raises(TypeError, match="Put it in a list"):
+        ParetoFrontLogger(len)
     with pytest.raises(ValueError, match="from_logits=True"):
         monitored(Classifier(), from_logits=False)
     with pytest.raises(ValueError, match="two different groups"):

@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
+from fairtorch_avg import FairAveragingHead
 from fairtorch_avg.backbones import fingerprint
 from fairtorch_avg.correctors import Corrector, train_corrector
 
@@ -175,3 +176,25 @@ def test_bad_input_is_explained(change: dict[str, Any], message: str) -> None:
 def test_wrong_width_at_prediction_is_explained(corrector: Corrector) -> None:
     with pytest.raises(ValueError, match="4 features, but the corrector was trained on 5"):
         corrector(torch.zeros(3, 4))
+
+
+def test_a_head_does_not_round_rows_into_other_folds() -> None:
+    inputs, groups, _ = draw(300, num_features=30)
+    inputs = inputs.double()
+    inputs[:, 0] = 1.7e9 + 3600 * inputs[:, 0]  # seconds, which float32 holds in steps of 128
+    trained = train_corrector(inputs, groups, seed=np.int64(1))
+    assert not torch.equal(trained(inputs.float()), trained(inputs))
+    head = FairAveragingHead([lambda rows: rows[:, 1]], task="regression", correctors=[trained])
+    assert torch.equal(head.predictions(inputs)[1][0], trained(inputs))
+
+
+def test_a_corrector_pickled_by_release_0_1_0_gives_its_outputs() -> None:
+    saved = torch.load(Path(__file__).parent / "fixtures" / "corrector_version_1.pt", weights_only=False)
+    torch.testing.assert_close(saved["corrector"](saved["inputs"]), saved["outputs"])
+
+
+def test_a_layer_needs_a_module_and_a_seed_a_number() -> None:
+    with pytest.raises(TypeError, match=r"is an nn\.Module; got function"):
+        train_corrector(*draw(50)[:2], backbone=lambda rows: rows, layer="0")
+    with pytest.raises(TypeError, match="`seed` must be a whole number"):
+        train_corrector(*draw(50)[:2], seed=None)

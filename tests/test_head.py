@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import Event
 from types import SimpleNamespace
 
@@ -274,3 +275,26 @@ def test_duplicate_and_constant_backbones_at_any_scale(scale):
     preds = torch.stack([target, target, torch.full_like(target, scale)], 1)
     head = fit_front(preds, target, groups, DemographicParity(), task="regression").select(max_gap=10 * scale)
     torch.testing.assert_close(head(preds), target, atol=1e-6 * scale, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "adapt",
+    [
+        lambda net: Backbone(net[-1], inputs=net[:-1]),
+        lambda net: Backbone(net[-1], inputs=net[:-1].forward),
+        partial,
+    ],
+    ids=["prepares the inputs", "its method does", "partial"],
+)
+def test_a_module_that_is_not_the_model_itself_is_frozen_too(adapt):
+    data, training = rows(), [net.train() for net in nets()]
+    found, _ = unfitted([adapt(net) for net in training]).predictions(data.inputs)
+    assert torch.equal(found, unfitted(nets()).predictions(data.inputs)[0])
+    assert all(net[1].training and net[1].num_batches_tracked == 0 for net in training)
+
+
+def test_a_corrector_finds_its_layer_in_a_backbone_given_as_a_method():
+    def columns(backbones):
+        return unfitted(backbones, correctors=[corrector("binary", True)]).predictions(rows().inputs)[1][0]
+
+    assert torch.equal(columns([net.forward for net in nets()]), columns(nets()))

@@ -25,6 +25,7 @@ from lightning_kit import (
 )
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import BatchSampler, RandomSampler, WeightedRandomSampler
 
 from fairtorch_avg import (
     DemographicParity,
@@ -337,8 +338,27 @@ def test_figures_are_nan_while_the_head_has_no_weights():
     assert math.isnan(run.callback_metrics["validation/gap"])
 
 
-def test_a_resampling_loader_is_flagged_and_certifies_nothing():
-    balanced = loader(*ROWS, sampler=torch.utils.data.WeightedRandomSampler(1.0 + ROWS[1], 600))
+WEIGHTED = WeightedRandomSampler(1.0 + ROWS[1], 600)
+
+
+def test_rows_dropped_by_a_sampler_of_whole_batches_are_flagged():
+    batches = BatchSampler(range(600), 256, drop_last=True)
+    with pytest.warns(FairnessWarning, match="used 512 rows"):
+        trainer().fit(make_module(SCORES), loader(*ROWS, batch_size=None, sampler=batches))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sampler": WEIGHTED},
+        {"batch_size": 1, "batch_sampler": BatchSampler(WEIGHTED, 128, False)},
+        {"batch_size": None, "sampler": BatchSampler(WEIGHTED, 128, False)},
+        {"sampler": RandomSampler(range(600), num_samples=1200)},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*has shuffling enabled")
+def test_a_resampling_loader_is_flagged_and_certifies_nothing(options):
+    balanced = loader(*ROWS, **options)
     with pytest.warns(FairnessWarning, match="met on that draw"):
         trainer().fit(make_module(SCORES), balanced)
     with pytest.raises(ValueError, match="each validation row once"):

@@ -13,7 +13,16 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from ..groups import MAX_GROUPS
-from ..inputs import as_columns, as_tensor, as_vector, encode_labels, list_labels, require_aligned, require_number
+from ..inputs import (
+    as_columns,
+    as_tensor,
+    as_vector,
+    encode_labels,
+    list_labels,
+    require_aligned,
+    require_number,
+    seeded,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -174,7 +183,7 @@ class CalibrationDataModule(LightningDataModule):
 
 
 def _split(groups: Any, size: int, validation_size: float, test_size: float, seed: int) -> dict[str, Tensor]:
-    order = torch.randperm(size, generator=torch.Generator().manual_seed(seed))
+    order = torch.randperm(size, generator=seeded(seed))
     for column in as_columns(groups, "groups").values():
         codes = encode_labels(column, "groups", allow_missing=True, limit=MAX_GROUPS)[0].cpu()
         order = order[codes[order].argsort(stable=True)]

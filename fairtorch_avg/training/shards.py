@@ -5,13 +5,14 @@ from __future__ import annotations
 import io
 import itertools
 import zlib
+from collections.abc import Sized
 from typing import Any, TypeVar
 
 import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
 from torch import Tensor, distributed
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler
 
 from ..inputs import encode_labels
 from .batches import PREDS, Table
@@ -19,12 +20,37 @@ from .batches import PREDS, Table
 Value = TypeVar("Value")
 
 
+def _samplers_of(loader: Any) -> list[Any]:
+    """The loader's sampler of batches or items, and each one that it draws from."""
+    found: list[Any] = []
+    sampler = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader, "sampler", None) if sampler is None else sampler
+    while sampler is not None and not any(sampler is outer for outer in found):
+        found.append(sampler)
+        is_wrapper = isinstance(sampler, DistributedSamplerWrapper)
+        sampler = getattr(sampler.dataset, "_sampler", None) if is_wrapper else getattr(sampler, "sampler", None)
+    return found
+
+
+def _drops_items(sampler: Any) -> bool:
+    if isinstance(sampler, DistributedSampler):
+        return sampler.total_size < len(sampler.dataset)  # type: ignore[arg-type]
+    if not isinstance(sampler, BatchSampler) or not sampler.drop_last:
+        return False
+    return not isinstance(sampler.sampler, Sized) or len(sampler.sampler) % sampler.batch_size > 0
+
+
+def _resamples(sampler: Any) -> bool:
+    goes_round_again = isinstance(sampler, RandomSampler) and sampler.num_samples > len(sampler.data_source)
+    return goes_round_again or isinstance(sampler, WeightedRandomSampler) or getattr(sampler, "replacement", False)
+
+
 class Shard:
     """Sees to it that, over all processes, each row counts once."""
 
     def __init__(self, trainer: Trainer, loader: Any) -> None:
         self.processes, self._root = trainer.world_size, trainer.strategy.root_device
-        self._loader = loader
+        self._loader, self._samplers = loader, _samplers_of(loader)
         samplers = (getattr(owner, "sampler", None) for owner in (loader, getattr(loader, "batch_sampler", None)))
         self._sampler = next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
         # Otherwise the user splits the rows, evenly or not, or has forgotten to.
@@ -57,20 +83,12 @@ class Shard:
     @property
     def dropped_items(self) -> bool:
         """Whether `drop_last` leaves something out."""
-        loader, sampler = self._loader, self._sampler
-        if sampler is not None and sampler.total_size < len(sampler.dataset):  # type: ignore[arg-type]
-            return True
-        if not isinstance(loader, DataLoader) or not isinstance(batches := loader.batch_sampler, BatchSampler):
-            return False
-        sized = hasattr(batches.sampler, "__len__")
-        return batches.drop_last and (not sized or len(batches.sampler) % batches.batch_size > 0)  # type: ignore[arg-type]
+        return any(map(_drops_items, self._samplers))
 
     @property
     def resamples(self) -> bool:
         """Whether the rows are a draw from the data set, as in a training loader that balances classes."""
-        sampler = getattr(self._loader, "sampler", None)
-        sampler = getattr(sampler.dataset, "_sampler", None) if isinstance(sampler, DistributedSampler) else sampler
-        return isinstance(sampler, WeightedRandomSampler) or getattr(sampler, "replacement", False)
+        return any(map(_resamples, self._samplers))
 
     def require_split_among_workers(self, preds: Tensor, batch_index: int) -> None:
         """Workers take turns, so if each reads all of an iterable data set, the first two batches are the same."""
