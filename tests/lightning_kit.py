@@ -13,7 +13,7 @@ QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": 
 DECISIONS = {"task": "binary", "output": "decision", "from_logits": True}
 SCORES = {"task": "binary", "output": "score", "from_logits": True}
 # Lightning's remarks on the tests' own loaders and on its own use of torch.
-LIGHTNING_NOISE = ("ignore:.*LeafSpec", "ignore:.*does not have many workers", "ignore:You defined a `validation_step`")
+LIGHTNING_NOISE = ("ignore:.*LeafSpec", "ignore:.*does not have many workers")
 
 
 def trainer(**options):

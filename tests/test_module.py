@@ -370,3 +370,13 @@ def test_workers_that_each_read_everything_are_refused():
     stream = Stream(inputs=ROWS[0], target=ROWS[1], groups=ROWS[2])
     with pytest.raises(ValueError, match="get_worker_info"):
         trainer().fit(make_module(SCORES), torch.utils.data.DataLoader(stream, batch_size=None, num_workers=2))
+
+
+@pytest.mark.filterwarnings("error:You defined a `validation_step`")
+def test_a_validation_loader_is_optional_and_can_come_later():
+    module = make_module(SCORES, max_gap=0.3)
+    trainer().fit(module, loader(*ROWS))
+    with pytest.raises(Exception, match="gradient clipping"):  # raised before `setup`
+        trainer(gradient_clip_val=1).fit(module, loader(*ROWS))
+    trainer().validate(module, loader(*FRESH), verbose=False)
+    assert module.validation_front.facts["rows"] == len(FRESH[0])

@@ -16,9 +16,10 @@ from ..criteria.config import from_config
 from ..criteria.part import Part
 from ..fitting.recipe import Data, Recipe, require_distinct_names
 from ..groups import Attribute
-from ..head import FairAveragingHead, check_member_inputs
+from ..head import FairAveragingHead
 from ..head_state import HeadState, json_safe
 from ..inputs import as_tensor, list_labels, read_target, require_aligned, require_number
+from ..member_inputs import check_member_inputs
 from ..members import MemberInputs
 from ..options import FitOptions
 from ..predictions import require_usable

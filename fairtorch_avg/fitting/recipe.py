@@ -16,9 +16,9 @@ from ..criteria.contrast import MOST_ROWS
 from ..criteria.part import Part
 from ..group_coding import GroupCoding
 from ..groups import Attribute
-from ..head import check_member_inputs
 from ..head_state import Layout
 from ..inputs import Label, for_autograd, list_labels, match_columns, plain_label, require_aligned
+from ..member_inputs import check_member_inputs
 from ..members import Members
 from ..options import FitOptions, Goal, HeadOptions
 from ..predictions import raw_outputs, read_corrector, read_preds

@@ -2,41 +2,29 @@
 
 from __future__ import annotations
 
-import math
-import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
 import torch
-from lightning.fabric.utilities.apply_func import apply_to_collection, move_data_to_device
-from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor, nn
 
 from ..criteria import Criterion
 from ..fitting.fit import layout_of
-from ..fitting.front import Chosen, ParetoFront
+from ..fitting.front import ParetoFront
 from ..fitting.recipe import Recipe
-from ..fitting.record import FairnessWarning
 from ..fitting.selection import GoalNotReachable
 from ..head import FairAveragingHead, ModelList
 from ..head_state import HeadState
 from ..options import GOALS, Goal
 from . import trainer_control as control
-from .batches import Batch, collated_columns, inputs_and_groups
-from .checkpoints import Source, module_state, read_checkpoint
-from .passes import Pass
+from .checkpoints import Source, has_finished, module_state, read_checkpoint, read_fronts, write_state
+from .fronts import figures_of, mark_choice
+from .passes import UNCERTIFIED, Pass
 from .plan import Plan
 from .rows import RowStore
+from .runner import HeadRunner
 
-_FIGURES = ("error", "gap", "ratio")
 _NO_BATCH = "The calibration loader gave this process no batch, so nothing was fitted. Check its length."
-_RESAMPLED = "loader's `sampler` draws rows unevenly or with replacement. Use a loader without it."
-_UNCERTIFIED = (
-    "`confidence` needs one whole pass over validation rows, but {}, so nothing was certified. Pass a validation "
-    "loader without `drop_last`, and leave `limit_val_batches` and `check_val_every_n_epoch` at their defaults."
-)
 
 
 @dataclass
@@ -51,7 +39,7 @@ class _Fit:
     refusal: GoalNotReachable | None = None
 
 
-class FairAveragingModule(LightningModule):
+class FairAveragingModule(HeadRunner):
     """Runs a head's models over the calibration loader once, solves the front, and moves the head to the goal.
 
     Args:
@@ -83,27 +71,15 @@ class FairAveragingModule(LightningModule):
         confidence: float | None = None,
         **options: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(head)
         goals = dict(zip(GOALS, (max_gap, min_ratio, max_error, lam, fairness_weight), strict=True))
         self.plan = Plan.read(head, criterion, Goal.read(goals, allow_trivial), confidence, options)
-        self.head = head
         self.front: ParetoFront | None = None
         self.validation_front: ParetoFront | None = None
         self.test_front: ParetoFront | None = None
-        self.automatic_optimization = False
-        self.placeholder = nn.Parameter(torch.zeros(()))  # DDP refuses a module without a trainable parameter
-        self._loan: control.Loan | None = None
         self._fit: _Fit | None = None
         self._calibration: Pass[Any] | None = None
         self._evaluation: Pass[Any] | None = None
-
-    def unpack_batch(self, batch: Any) -> Any:
-        """Override this to turn any batch into `(inputs, target, groups)`, with `covariates` fourth if there are
-        any, or into a mapping with those keys and `sample_weight`."""
-        return batch
-
-    def forward(self, inputs: Any, groups: Any = None) -> Tensor:
-        return self.head(inputs, groups)
 
     def select(
         self,
@@ -131,13 +107,8 @@ class FairAveragingModule(LightningModule):
         front = self._require_front()
         self.head.adopt(front.state_for(goal) if self.plan.confidence is None else self._certified_state(goal))
         assert front.chosen is not None
-        point = front.chosen.point
         for other in filter(None, (self.validation_front, self.test_front)):
-            if other.problem is not None:
-                other.chosen = Chosen(goal, other.problem.measure(point.weights, point["cutoff"]))
-            else:
-                same = np.flatnonzero((other.points.weights == point.weights).all(1))
-                other.chosen = Chosen(goal, other.points.take(same[0])) if len(same) else None
+            mark_choice(other, front.chosen)
 
     def _certified_state(self, goal: Goal) -> HeadState:
         if self.validation_front is None or self.validation_front.problem is None:
@@ -148,62 +119,20 @@ class FairAveragingModule(LightningModule):
         assert self.plan.confidence is not None
         return self._require_front().certified_state(self.validation_front.problem, goal, self.plan.confidence)
 
-    # A run of the Trainer
+    # Calibration
 
     def setup(self, stage: str) -> None:
-        assert self.head.models is not None
-        self._loan = control.Loan(self.trainer, self.head.models.all)
+        super().setup(stage)
         if stage == "fit":
             head = vars(self.head) | {"_parameters": dict(self.head._parameters)}
             self._fit = _Fit(head, (self.front, self.validation_front, self.test_front))
 
-    def cpu(self) -> Self:
-        # A Trainer ends every run with this call, and it is the only one that a failed run makes to its module.
-        loan, fit, models = self._loan, self._fit, self.head.models
-        if loan is None:
-            return super().cpu()
-        if fit is not None and self.trainer.interrupted:
+    def _end_run(self) -> None:
+        if (fit := self._fit) is not None and self.trainer.interrupted:
             vars(self.head).update(fit.head_before)
             if fit.refusal is None:
                 self.front, self.validation_front, self.test_front = fit.fronts_before
-        self._loan = self._fit = self._calibration = self._evaluation = self.head.models = None
-        try:
-            return super().cpu()
-        finally:
-            self.head.models = models
-            loan.give_back()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning sets this twice around every hook, and nn.Module's checks would be a tenth of a small batch's time.
-        if name == "_current_fx_name":
-            vars(self)[name] = value
-        else:
-            super().__setattr__(name, value)
-
-    def configure_optimizers(self) -> list[Any]:
-        return []
-
-    def _apply_batch_transfer_handler(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
-        # MPS cannot hold a float64 target, so there the inputs move alone. Overriding the public hook would
-        # bring a warning with every data module.
-        device = device or self.device
-        device = torch.device("cpu") if device.type == "mps" else device
-        return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
-
-    def _on_device(self, inputs: Any) -> Any:
-        if self.device.type != "mps":
-            return inputs
-        inputs = apply_to_collection(inputs, Tensor, lambda x: x.float() if x.dtype == torch.float64 else x)
-        return move_data_to_device(inputs, self.device)
-
-    def _record(self, into: Pass[Any], raw_batch: Any) -> None:
-        batch = Batch.read(self.unpack_batch(raw_batch))
-        with torch.no_grad():
-            into.add(batch, *self.head.predictions(self._on_device(batch.inputs)))
-
-    # Calibration
+        self._fit = self._calibration = self._evaluation = None
 
     def on_fit_start(self) -> None:
         assert self._fit is not None
@@ -212,17 +141,9 @@ class FairAveragingModule(LightningModule):
             control.rewind_epochs(trainer)
         if self._fit.resumed:
             return
-        if trainer.limit_train_batches == 0 or trainer.max_epochs == 0 or 0 <= trainer.max_steps <= trainer.global_step:
-            raise ValueError(
-                "The Trainer's `limit_train_batches`, `max_epochs` or `max_steps` leaves no batch to fit on. "
-                "Use a new `Trainer(max_epochs=1)`."
-            )
+        control.require_a_batch(trainer)
         if self.plan.confidence is not None and self.plan.goal is not None and not trainer.enable_validation:
-            raise ValueError(_UNCERTIFIED.format("validation is missing or turned off"))
-
-    def on_train_start(self) -> None:
-        assert self._loan is not None
-        self._loan.restore_log_interval()
+            raise ValueError(UNCERTIFIED.format("validation is missing or turned off"))
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         trainer = self.trainer
@@ -262,15 +183,7 @@ class FairAveragingModule(LightningModule):
             return
         self._calibration, trainer.should_stop = None, True
         current.finish()
-        if current.was_cut_short(trainer.is_last_batch and control.has_no_limit(trainer.limit_train_batches)):
-            message = (
-                f"The fit used {current.rows:,} rows: `limit_train_batches`, `max_steps`, `drop_last` or an early "
-                "stop may have left others out. The goal is met on the rows used."
-            )
-            warnings.warn(message, FairnessWarning, stacklevel=1)
-        if current.shard.resamples:
-            message = f"The calibration {_RESAMPLED} The goal is met on that draw, and may not be on the data set."
-            warnings.warn(message, FairnessWarning, stacklevel=1)
+        current.warn_unless_whole(trainer.is_last_batch and control.has_no_limit(trainer.limit_train_batches))
         recipe = Recipe(layout_of(self.head, current.corrector_widths), self.plan.options, self.plan.criterion)
         self.front = self.plan.solve(*current.store.calibrate(recipe, current.shard))
         self.validation_front = self.test_front = None
@@ -293,7 +206,7 @@ class FairAveragingModule(LightningModule):
         if fit.refusal is not None:
             raise fit.refusal
         if fit.solved and not fit.settled:
-            raise ValueError(_UNCERTIFIED.format("none ran after the calibration pass"))
+            raise ValueError(UNCERTIFIED.format("none ran after the calibration pass"))
         if self.head.is_fitted:
             rank_zero_info(str(self.head.summary()))
         else:
@@ -333,11 +246,8 @@ class FairAveragingModule(LightningModule):
         assert current is not None
         self._evaluation = None
         current.finish()
-        certifies = name == "validation" and self.plan.confidence is not None
-        if certifies and current.was_cut_short(control.has_no_limit(self.trainer.limit_val_batches)):
-            raise ValueError(_UNCERTIFIED.format(f"the pass was cut short at {current.rows:,} rows"))
-        if certifies and current.shard.resamples:
-            raise ValueError(f"`confidence` needs each validation row once, but that {_RESAMPLED}")
+        if name == "validation" and self.plan.confidence is not None:
+            current.require_whole(control.has_no_limit(self.trainer.limit_val_batches))
         with torch.inference_mode(False), torch.no_grad():
             return front.on(current.store.on_fresh(front.recipe, current.shard), name)
 
@@ -354,18 +264,8 @@ class FairAveragingModule(LightningModule):
         self._log_figures("test", self.test_front)
 
     def _log_figures(self, prefix: str, front: ParetoFront | None) -> None:
-        """The head's own figures on the front's rows; NaN while it has no weights for this front."""
-        figures = dict.fromkeys(_FIGURES, math.nan)
-        if front is not None and self.head.is_fitted and (self._fit is None or self._fit.settled):
-            state = self.head.state
-            if state.layout == front.recipe.layout and front.problem is not None:
-                point = front.problem.measure(np.array([state.weights]), np.array([state.cutoff]))
-                figures = {name: float(point[name][0]) for name in _FIGURES}
+        figures = figures_of(self.head, front if self._fit is None or self._fit.settled else None)
         self.log_dict({f"{prefix}/{name}": value for name, value in figures.items()}, sync_dist=True)
-
-    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        inputs, groups = inputs_and_groups(batch if isinstance(batch, Tensor) else self.unpack_batch(batch))
-        return self.head(self._on_device(inputs), collated_columns(groups))
 
     # Checkpoints
 
@@ -376,32 +276,15 @@ class FairAveragingModule(LightningModule):
         return self._fit.settled and self._calibration is None and validated
 
     def get_extra_state(self) -> dict[str, Any]:
-        fronts = {"front": self.front, "validation_front": self.validation_front}
-        return {
-            "head": asdict(self.head.options),
-            "plan": self.plan.to_dict(),
-            "finished": self._is_finished(),
-            **{name: None if front is None else front.to_dict() for name, front in fronts.items()},
-        }
+        return write_state(self.head, self.plan, self._is_finished(), self.front, self.validation_front)
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        front, validation = (
-            state[name] and ParetoFront.from_dict(state[name]) for name in ("front", "validation_front")
-        )
-        if front is not None and self.head.models is not None:
-            # A head without weights cannot check its own models and options, and `select` would trust them.
-            if front.recipe.layout.options != self.head.options:
-                raise ValueError(f"The checkpoint's head has other options: {state['head']}. Build this one alike.")
-            self.head.models.match(front.recipe.layout, self.head.verify)
-        self.front, self.validation_front, self.test_front = front, validation, None
+        self.front, self.validation_front = read_fronts(state, self.head)
+        self.test_front = None
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._fit is not None:
-            saved = module_state(checkpoint)
-            self._fit.resumed = (
-                saved["finished"] and saved["front"] is not None and saved["plan"] == self.plan.to_dict()
-            )
-            self._fit.settled = self._fit.resumed
+            self._fit.settled = self._fit.resumed = has_finished(module_state(checkpoint), self.plan)
             if not self._fit.resumed:
                 control.forget_progress(checkpoint)  # a checkpoint holds no rows, so half a pass cannot go on
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from ..fitting.record import FairnessWarning
 from .batches import CORRECTORS, PREDS, Batch, Table
 from .rows import join_tables
 from .shards import Shard
@@ -16,6 +18,11 @@ from .shards import Shard
 _CHUNK_ROWS = 1 << 16
 _CHUNK_VALUES = 1 << 21
 _CHUNK_BATCHES = 1024
+_RESAMPLED = "loader's `sampler` draws rows unevenly or with replacement. Use a loader without it."
+UNCERTIFIED = (
+    "`confidence` needs one whole pass over validation rows, but {}, so nothing was certified. Pass a validation "
+    "loader without `drop_last`, and leave `limit_val_batches` and `check_val_every_n_epoch` at their defaults."
+)
 
 
 class Takes(Protocol):
@@ -67,8 +74,27 @@ class Pass(Generic[Store]):
         if not self.rows:
             raise ValueError("The loader gave no rows. Check its length, `drop_last` and the Trainer's limits.")
 
-    def was_cut_short(self, reached_end: bool) -> bool:
+    def _was_cut_short(self, reached_end: bool) -> bool:
         """Whether some process left rows out. `reached_end` answers for a loader that has no length."""
         if (length := sized_len(self.loader)) is not None:
             reached_end = self.batches >= length
         return self.shard.any(not reached_end or self.shard.dropped_items)
+
+    def warn_unless_whole(self, reached_end: bool) -> None:
+        """For calibration, where a fit on other rows than the user meant is still a fit."""
+        if self._was_cut_short(reached_end):
+            message = (
+                f"The fit used {self.rows:,} rows: `limit_train_batches`, `max_steps`, `drop_last` or an early "
+                "stop may have left others out. The goal is met on the rows used."
+            )
+            warnings.warn(message, FairnessWarning, stacklevel=1)
+        if self.shard.resamples:
+            message = f"The calibration {_RESAMPLED} The goal is met on that draw, and may not be on the data set."
+            warnings.warn(message, FairnessWarning, stacklevel=1)
+
+    def require_whole(self, reached_end: bool) -> None:
+        """For a certificate."""
+        if self._was_cut_short(reached_end):
+            raise ValueError(UNCERTIFIED.format(f"the pass was cut short at {self.rows:,} rows"))
+        if self.shard.resamples:
+            raise ValueError(f"`confidence` needs each validation row once, but that {_RESAMPLED}")

@@ -18,8 +18,8 @@ from ..criteria.part import Part
 from ..criteria.placement import Placement
 from ..fitting.recipe import Data, Recipe
 from ..groups import Attribute
-from ..head import check_member_inputs
 from ..head_state import Layout
+from ..member_inputs import check_member_inputs
 from ..members import MemberInputs, Members
 from ..options import FitOptions, HeadOptions
 from ..sample import Sample, rows_per_weight

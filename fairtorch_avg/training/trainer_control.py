@@ -46,6 +46,18 @@ class Loan:
             module.to(device)
 
 
+def fits_without_validation(trainer: Trainer) -> bool:
+    return trainer.state.fn == "fit" and not trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()
+
+
+def require_a_batch(trainer: Trainer) -> None:
+    if trainer.limit_train_batches == 0 or trainer.max_epochs == 0 or 0 <= trainer.max_steps <= trainer.global_step:
+        raise ValueError(
+            "The Trainer's `limit_train_batches`, `max_epochs` or `max_steps` leaves no batch to fit on. "
+            "Use a new `Trainer(max_epochs=1)`."
+        )
+
+
 def count_step(trainer: Trainer) -> None:
     """Advance `global_step`, which checkpoints and `max_steps` go by, without the cost of an idle optimizer."""
     progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
