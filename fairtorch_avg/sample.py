@@ -111,7 +111,7 @@ class Sample:
 
     @property
     def total(self) -> float:
-        return self.size if self.weight is None else self._weight_sums[0]
+        return self.size if self.weight is None else self.weight_sums[0]
 
     @property
     def effective_rows(self) -> float:
@@ -120,11 +120,13 @@ class Sample:
     @property
     def rows_per_weight(self) -> float:
         """How many rows a unit of weight stands for."""
-        return 1.0 if self.weight is None else rows_per_weight(*self._weight_sums)
+        return 1.0 if self.weight is None else rows_per_weight(*self.weight_sums)
 
     @cached_property
-    def _weight_sums(self) -> tuple[float, float, bool]:
-        assert self.weight is not None
+    def weight_sums(self) -> tuple[float, float, bool]:
+        """The sum of the weights and of their squares, and whether all are whole."""
+        if self.weight is None:
+            return self.size, self.size, True
         return float(self.weight.sum()), float(self.weight.square().sum()), not self.weight.frac().any()
 
 

@@ -91,3 +91,11 @@ def test_no_validation_rows():
 def test_bad_arguments_are_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         CalibrationDataModule(**{"inputs": INPUTS, "target": TARGET, "groups": GROUPS} | change)
+
+
+def test_an_option_among_the_inputs_goes_to_every_batch():
+    inputs = {"rows": torch.arange(100), "pooling": "mean", "scale": 2}
+    data = CalibrationDataModule(inputs, torch.zeros(100), torch.arange(100) % 2, validation_size=0, batch_size=50)
+    found = [batch["inputs"] for batch in data.train_dataloader()]
+    assert [(part["pooling"], part["scale"]) for part in found] == [("mean", 2)] * 2
+    assert torch.equal(torch.cat([part["rows"] for part in found]), inputs["rows"])

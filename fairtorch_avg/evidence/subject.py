@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..batching import require_length, take_rows
 from ..criteria import Criterion
 from ..criteria.config import from_config
 from ..criteria.part import Part
@@ -28,21 +29,6 @@ from ..solvers.problem import Problem
 from .intervals import Trial
 
 
-def _take(inputs: Any, rows: slice, size: int) -> Any:
-    if isinstance(inputs, Mapping):
-        return {key: _take(value, rows, size) for key, value in inputs.items()}
-    if isinstance(inputs, tuple):
-        return tuple(_take(value, rows, size) for value in inputs)
-    if isinstance(inputs, str) or not len(getattr(inputs, "shape", [0] if isinstance(inputs, list) else [])):
-        return inputs
-    if (found := len(inputs) if isinstance(inputs, list) else inputs.shape[0]) != size:
-        raise ValueError(
-            f"`inputs` has {found} rows but `target` has {size}. Pass one entry per row; several inputs go in a tuple "
-            "or a mapping."
-        )
-    return getattr(inputs, "iloc", inputs)[rows]
-
-
 def read_rows(head: FairAveragingHead, inputs: Any, correctors: Any, batch_size: int, **columns: Any) -> Data:
     """The members' predictions. A head that has models runs each once per row, a batch at a time."""
     if head.models is None:
@@ -53,9 +39,10 @@ def read_rows(head: FairAveragingHead, inputs: Any, correctors: Any, batch_size:
     require_aligned(inputs=inputs, **columns)
     if columns["target"] is None or not (size := len(columns["target"])):
         raise ValueError("`target` has no rows. Pass the true outcomes of the rows to audit.")
+    require_length("inputs", inputs, size)
     preds, extras = [], []
     for start in range(0, size, int(batch_size)):
-        values, found = head.predictions(_take(inputs, slice(start, start + int(batch_size)), size))
+        values, found = head.predictions(take_rows(inputs, slice(start, start + int(batch_size))))
         preds.append(values.cpu())
         extras += [torch.cat([column.cpu() for column in found], 1)] if found else []
     return Data(torch.cat(preds), correctors=torch.cat(extras) if extras else None, **columns)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
+from ..batching import require_length, take_rows
 from ..groups import MAX_GROUPS
 from ..inputs import (
     as_columns,
@@ -28,28 +29,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Names = str | Sequence[str]
-
-
-def _has_parts(values: Any) -> bool:
-    return isinstance(values, Mapping | tuple)
-
-
-def _take(values: Any, rows: Tensor) -> Any:
-    if isinstance(values, Mapping):
-        return {key: _take(part, rows) for key, part in values.items()}
-    if isinstance(values, tuple):
-        return tuple(_take(part, rows) for part in values)
-    if isinstance(values, Tensor):
-        return values.index_select(0, rows.to(values.device))
-    if isinstance(values, list):
-        return [values[row] for row in rows.tolist()]
-    return values.iloc[rows.numpy()] if hasattr(values, "iloc") else values[rows.numpy()]
-
-
-def _lengths(values: Any) -> set[int]:
-    if not _has_parts(values):
-        return {values.shape[0] if hasattr(values, "shape") else len(values)}
-    return set().union(*map(_lengths, values.values() if isinstance(values, Mapping) else values))
 
 
 def _table(values: Any, name: str) -> Any:
@@ -74,7 +53,7 @@ class Slices:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for rows in self.rows.tensor_split(len(self) * self.processes)[self.rank :: self.processes]:
-            yield _take(self.columns, rows)
+            yield take_rows(self.columns, rows)
 
 
 class CalibrationDataModule(LightningDataModule):
@@ -122,8 +101,7 @@ class CalibrationDataModule(LightningDataModule):
             self.columns["sample_weight"] = as_vector(sample_weight, "sample_weight")
         size = len(self.columns["target"])
         for name, values in self.columns.items():
-            if wrong := _lengths(values) - {size}:
-                raise ValueError(f"`{name}` has {min(wrong)} rows but `target` has {size}. Pass one entry per row.")
+            require_length(name, values, size)
         self.batch_size = int(batch_size)
         self.rows = _split(self.columns["groups"], size, validation_size, test_size, seed)
         if not len(self.rows["validation"]):

@@ -28,9 +28,7 @@ class Totals:
 
     @classmethod
     def of(cls, sample: Sample) -> Totals:
-        weight = sample.weight
-        squares = sample.size if weight is None else float(weight.square().sum())
-        return cls(sample.size, sample.total, squares, weight is None or not weight.frac().any(), sample.lowest_target)
+        return cls(sample.size, *sample.weight_sums, sample.lowest_target)
 
     def __add__(self, other: Totals) -> Totals:
         return Totals(
