@@ -14,9 +14,10 @@ from typing import Any
 from .group_coding import GroupCoding
 from .members import Members
 from .options import HeadOptions
+from .ramps import Ramps
 
 FORMAT = "fairtorch_avg.head"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,19 @@ class Layout:
     columns: Columns = Columns()
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        data = asdict(self)
+        if self.members.ramps is None:
+            del data["members"]["ramps"]  # so that a version 1 head keeps the fingerprint that its audits show
+        return data
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Layout:
         data = _with_tuples(data)
+        members = data["members"] | {"width": int(data["members"]["width"])}  # a formatter may write 1.0
+        ramps = members.pop("ramps", None)  # all that version 2 added
         return cls(
             HeadOptions(**data["options"]),
-            Members(**data["members"] | {"width": int(data["members"]["width"])}),  # a formatter may write 1.0
+            Members(**members, ramps=ramps and Ramps(**ramps)),
             data["logits"],
             data["coding"] and GroupCoding(**data["coding"]),
             data["named"],
@@ -121,9 +127,9 @@ class HeadState:
 def _require_format(data: Any) -> None:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError("This is not a fairtorch_avg head. Pass what `head.save` wrote.")
-    if data.get("version") != FORMAT_VERSION:
+    if data.get("version") not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"The head has format version {data.get('version')!r}, but this release reads version "
+            f"The head has format version {data.get('version')!r}, but this release reads versions 1 to "
             f"{FORMAT_VERSION}. Upgrade fairtorch_avg."
         )
 

@@ -1,4 +1,4 @@
-"""What a head averages: the backbones, then constants, correctors and per-group members."""
+"""What a head averages: the backbones, then constants, correctors, per-group members and ramps."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .ramps import Ramps, own_ramps
 from .sample import ALL, Rows, take
 
 
@@ -18,6 +19,18 @@ class MemberInputs(NamedTuple):
     preds: Tensor
     correctors: Tensor | None = None
     indicators: Tensor | None = None
+
+
+class RampTables(NamedTuple):
+    """The base score's coefficients, `Ramps.table`, and each line's or ramp's place in that table."""
+
+    base: Tensor
+    shapes: Tensor
+    group: Tensor
+    slot: Tensor
+
+    def to(self, device: torch.device) -> RampTables:
+        return RampTables(*(values.to(device) for values in self))
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,8 @@ class Members:
 
     For one score per row, a corrector column or group indicator `q` is the member `low + q * (high - low)`. For
     several classes it gives a member per class, which moves from the uniform vector to that class as `q` rises.
-    A group's last member is the mean backbone inside the group, and `low` (or uniform) outside it.
+    A group's next member is the mean backbone inside the group, and `low` (or uniform) outside it. Each line and
+    ramp of `ramps` is another `q`, which is 0 outside its group.
     """
 
     backbones: tuple[str, ...]
@@ -73,6 +87,7 @@ class Members:
     groups: tuple[str, ...] = ()
     low: float = 0.0
     high: float = 1.0
+    ramps: Ramps | None = None
 
     def around(self, mean: float, deviation: float) -> Members:
         """With constants that bracket a regression target, in its own units."""
@@ -93,7 +108,23 @@ class Members:
             *(f"{name}{suffix}" for name in self.correctors for suffix in classes),
             *(f"group {name}{suffix}" for name in self.groups for suffix in classes),
             *(f"group {name} x mean" for name in self.groups),
+            *(self.ramps.names(self.groups) if self.ramps else ()),
         )
+
+    def bending(self, group: int) -> list[int]:
+        """The positions of a group's indicator, line and ramps."""
+        assert self.ramps is not None
+        plain, counts = len(self.ramps.base), [len(knots) for knots in self.ramps.knots]
+        start = plain + sum(counts[:group])
+        return [plain - 2 * len(self.groups) + group, *range(start, start + counts[group])]
+
+    @cached_property
+    def ramp_tables(self) -> RampTables:
+        assert self.ramps is not None
+        with torch.inference_mode(False):  # or no gradient could pass through a head that was fitted in that mode
+            table = self.ramps.table()
+            base = table.new_tensor([self.ramps.base]) @ replace(self, ramps=None).loading
+            return RampTables(base, table, *table[1].nonzero().T)
 
     @cached_property
     def loading(self) -> Tensor:
@@ -108,9 +139,21 @@ class Members:
         )
         if width == 1:
             constants = torch.cat([torch.zeros_like(constants), constants])
-        return torch.cat([own, constants if self.constants else constants[:0], extras, products])
+        plain = torch.cat([own, constants if self.constants else constants[:0], extras, products])
+        return torch.block_diag(plain, *[step] * (len(self.names) - len(plain)))
 
     def features(self, inputs: MemberInputs, rows: Rows = ALL) -> Features:
+        plain = self.plain_features(inputs, rows)
+        if self.ramps is None:
+            return plain
+        assert plain.scalar is not None
+        tables, indicators = self.ramp_tables.to(plain.scalar.device), plain.scalar[:, -len(self.groups) :]
+        own = own_ramps(plain.scores(tables.base)[0], indicators, tables.shapes)
+        ramps = own.T[tables.slot] * indicators.T[tables.group]
+        return Features(plain.vector, torch.cat([plain.scalar.T, ramps]).T, self.origin)
+
+    def plain_features(self, inputs: MemberInputs, rows: Rows = ALL) -> Features:
+        """Those that come before any ramps."""
         vector = take(inputs.preds, rows).double()
         if self.origin:
             vector = vector - self.origin

@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,12 @@ from torch import nn
 
 from fairtorch_avg import Backbone, DemographicParity, FairAveragingHead, fit_front
 from fairtorch_avg.backbones import fingerprint
+from fairtorch_avg.evidence.provenance import describe_head
 from tests.fixtures.heads import OUTPUTS, corrector, fit, nets, rows, unfitted, with_every_member
 
 pytestmark = pytest.mark.filterwarnings("ignore::fairtorch_avg.FairnessWarning")
 VERSION_1 = Path(__file__).parent / "fixtures" / "head_version_1.json"
+VERSION_2 = VERSION_1.with_name("head_version_2.json")
 NAMES = ("a", "b", "c")
 
 
@@ -90,6 +93,39 @@ def test_a_version_1_file_still_gives_its_decisions():
     assert "female" in str(head.summary())
 
 
+def test_a_version_1_head_is_saved_as_version_2_and_keeps_the_fingerprint_of_its_audits(tmp_path):
+    old = FairAveragingHead.load(VERSION_1)
+    old.save(tmp_path / "head.json")
+    assert json.loads((tmp_path / "head.json").read_text())["version"] == 2
+    for head in (old, FairAveragingHead.load(tmp_path / "head.json")):
+        assert describe_head(head)["fingerprint"] == "21e034c14e83bfdf1d5d0329b359cc62631d9273a130df8a2c2f42006d3aebb5"
+
+
+def test_a_version_2_file_still_gives_its_scores():
+    preds, groups = np.linspace(-9, 30, 400)[:, None] + [0, 0.3], np.arange(400) % 2
+    # The meaning of version 2, written out: the members of version 1, then each group's line and ramps.
+    saved = json.loads(VERSION_2.read_text())
+    low, high, ramps = (saved["layout"]["members"][key] for key in ("low", "high", "ramps"))
+    inside = [groups == 0, groups == 1]
+    members = [*preds.T, np.full(400, low), np.full(400, high)]
+    members += [np.where(own, value, low) for value in (high, preds.mean(1)) for own in inside]
+    base = np.dot(ramps["base"], members)
+    for own, knots in zip(inside, ramps["knots"], strict=True):
+        line = low + (high - low) * (base - knots[0]) / (knots[-1] - knots[0])
+        steps = [np.interp(base, ends, [low, high]) for ends in pairwise(knots)]
+        members += [np.where(own, values, low) for values in (line, *steps)]
+    np.testing.assert_allclose(FairAveragingHead.load(VERSION_2)(preds, groups), np.dot(saved["weights"], members))
+
+
+def test_knots_out_of_order_are_refused():
+    head = FairAveragingHead.load(VERSION_2)
+    state = head.state_dict()
+    ramps = state["_extra_state"]["layout"]["members"]["ramps"]
+    ramps["knots"] = [knots[::-1] for knots in ramps["knots"]]
+    with pytest.raises(ValueError, match="rising knots"):
+        head.load_state_dict(state)
+
+
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     def disk_full(_):
         raise OSError("No space left on device")
@@ -105,7 +141,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data | {"version": 2}, "format version 2.*Upgrade"),
+        (lambda data: data | {"version": 3}, "format version 3.*Upgrade"),
         (lambda data: data | {"cutoff": 0.4}, "damaged or edited"),
         (lambda data: data | {"weights": data["weights"][::-1]}, "damaged or edited"),
         (lambda data: {key: data[key] for key in data if key != "layout"}, "damaged or edited"),

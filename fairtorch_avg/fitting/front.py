@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-FRONT_VERSION = 1
+FRONT_VERSION = 2
 
 
 class Chosen(NamedTuple):
@@ -336,7 +336,7 @@ class ParetoFront:
                 np.array(data["weights"]), {name: np.array(values) for name, values in data["columns"].items()}
             )
 
-        if state["version"] != FRONT_VERSION:
+        if state["version"] not in range(1, FRONT_VERSION + 1):
             raise ValueError(
                 f"The front has format version {state['version']!r}, not {FRONT_VERSION}. Upgrade fairtorch_avg."
             )

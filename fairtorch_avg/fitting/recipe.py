@@ -24,6 +24,7 @@ from ..options import FitOptions, Goal, HeadOptions
 from ..predictions import raw_outputs, read_corrector, read_preds
 from ..sample import Sample
 from ..solvers.problem import Problem
+from ..solvers.quantiles import lay_ramps, ramps_suit
 
 MAX_MEMBERS = 6000
 
@@ -97,6 +98,11 @@ def require_goal_suits(goal: Goal, head: HeadOptions, options: FitOptions, crite
             )
 
 
+def require_distinct_members(members: Members) -> None:
+    if len(set(members.names)) < len(members.names):
+        raise ValueError(f"Members need distinct names; got {list_labels(members.names, 30)}. Rename the models.")
+
+
 def require_distinct_names(part: Part) -> None:
     """Figures are reported by name, so groups such as 1 and "1" would be shown with each other's."""
     named: dict[str, Label] = {}
@@ -167,10 +173,16 @@ class Recipe:
         assert preds is not None
         inputs = check_member_inputs(layout, preds, correctors, data.groups)
         recipe, parts = replace(self, layout=layout).covering(self.criterion.parts(sample))
-        return recipe, Problem(layout, self.options, self.criterion, sample, parts, inputs)
+        problem = Problem(layout, self.options, self.criterion, sample, parts, inputs)
+        if not ramps_suit(problem):
+            return recipe, problem
+        with torch.no_grad():
+            layout = replace(layout, members=replace(layout.members, ramps=lay_ramps(problem)))
+        require_distinct_members(layout.members)
+        return replace(recipe, layout=layout), Problem(layout, self.options, self.criterion, sample, parts, inputs)
 
     def laid_out(self, sample: Sample) -> Layout:
-        members = self.layout.members
+        members = replace(self.layout.members, ramps=None)
         if self.layout.options.task == "regression":
             target = sample.require_target().double()
             mean = float(sample.mean(target))
@@ -189,8 +201,7 @@ class Recipe:
                 f"The head would have {len(members.names):,} members; the limit is {MAX_MEMBERS:,}. Check that `preds` "
                 "is (rows, backbones), or use fewer backbones, groups or corrector columns."
             )
-        if len(set(members.names)) < len(members.names):
-            raise ValueError(f"Members need distinct names; got {list_labels(members.names, 30)}. Rename the models.")
+        require_distinct_members(members)
         columns = replace(self.layout.columns, groups=tuple(sample.groups), covariates=tuple(sample.covariates))
         return replace(self.layout, members=members, coding=coding, columns=columns)
 

@@ -9,6 +9,7 @@ from .plugin import PluginRoute
 from .problem import Problem
 from .quadratic import QuadraticRoute
 from .route import Route
+from .transport import TransportRoute
 
 
 def choose_route(problem: Problem) -> Route:
@@ -17,6 +18,8 @@ def choose_route(problem: Problem) -> Route:
         return SmoothedRoute(problem)
     if problem.head.output == "decision":
         return PluginRoute(problem)
+    if problem.members.ramps is not None:
+        return TransportRoute(problem)
     if problem.is_summable and all(part.notion.exponent == 2 for part in parts):
         if all(part.notion.is_prediction for part in parts):
             return QuadraticRoute(problem)

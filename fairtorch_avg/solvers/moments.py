@@ -98,6 +98,7 @@ class Moments:
     ) -> Moments:
         linear = {id(c): c for p in parts if p.notion.is_prediction for c in (p.cells, p.marginal_cells)}
         values_per_row = (len(members.backbones) + len(members.groups)) * members.width + 4
+        values_per_row += sum(map(len, members.ramps.knots)) if members.ramps else 0
 
         def gram(features: Features, rows: Rows) -> Tensor:
             return gram_of(features, sample.outcomes(rows), None if sample.weight is None else sample.weight[rows])

@@ -1,0 +1,99 @@
+"""Each group's quantile function of one score, and the knots at which a group may bend that score."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from ..criteria import DistributionParity
+from ..criteria.ranks import Entries
+from ..ramps import Ramps
+from .coordinates import Coordinates
+from .points import Array, to_array
+from .problem import Problem
+
+_MOST_RAMPS = 1000
+_MOST_PIECES = 20
+_ROWS_PER_PIECE = 4
+_STEP_ROWS = 0.3
+_LATTICE = 4096
+_FINEST_LATTICE = 2.0**-24
+
+
+class Quantiles:
+    """One group's rows in order of score. `rows` is how many they count for."""
+
+    def __init__(self, group: int, scores: Tensor, shares: Tensor, rows: float) -> None:
+        self.group, self.rows = group, rows
+        self.scores, order = scores.cpu().sort()
+        self._shares = shares.cpu()[order]
+        self._levels = np.append(0, to_array(self._shares).cumsum())
+
+    def means(self, values: Tensor, starts: Array, stops: Array) -> Array:
+        """`(bands, K)`: the means of `(rows, K)` values, in order of score, between shares of the group's weight."""
+        shares, levels = to_array(self._shares), self._levels
+        totals = (np.append(0, (column * shares).cumsum()) for column in to_array(values).T)
+        sums = [np.interp(stops, levels, total) - np.interp(starts, levels, total) for total in totals]
+        return np.stack(sums, 1) / (stops - starts)[:, None]
+
+    def at(self, levels: Array) -> Array:
+        """The scores at these shares, interpolated between rows."""
+        starts, stops = ((levels + side / self.rows).clip(0, 1) for side in (-0.5, 0.5))
+        return self.means(self.scores[:, None] - self.scores[0], starts, stops)[:, 0] + float(self.scores[0])
+
+
+def group_quantiles(problem: Problem, weights: Array) -> list[Quantiles]:
+    """Of one head's scores, for each group that the goal covers."""
+    (part,) = problem.parts
+    entries = Entries(part)
+    scores = problem.scores(weights[None])[0, entries.row, 0]
+    rows = (part.cells.mass.flatten() * problem.sample.rows_per_weight).tolist()
+    inside = ((group, entries.cell == group) for group in part.included[0].nonzero()[:, 0].tolist())
+    return [Quantiles(group, scores[own], entries.share[own], rows[group]) for group, own in inside]
+
+
+def ramps_suit(problem: Problem) -> bool:
+    """Whether the best head is a rising function of one score in each group, which the weights are free to follow."""
+    head, options, notion = problem.head, problem.options, problem.parts[0].notion
+    return (
+        head.group_aware
+        and head.constants
+        and not head.nonnegative
+        and head.width == 1
+        and (options.solver, options.loss) == ("auto", "squared")
+        and len(problem.parts) == 1
+        and isinstance(notion, DistributionParity)
+        and (notion.distance, notion.of, notion.given, notion.given_target)
+        == ("wasserstein", "predictions", None, False)
+        and notion.grouping != "membership"
+    )
+
+
+def lay_ramps(problem: Problem) -> Ramps:
+    """Knots at the same quantiles, in every group, of the most accurate head that has no ramps."""
+    members, coordinates = problem.members, Coordinates.of(problem)
+    base = coordinates.tidy(coordinates.centre)
+    groups = group_quantiles(problem, base)
+    levels = _knot_levels(min(group.rows for group in groups), _MOST_RAMPS // len(groups))
+    knots = {group.group: _knots(group, levels, members.low, members.high - members.low) for group in groups}
+    return Ramps(tuple(base.tolist()), tuple(knots.get(group, ()) for group in range(len(members.groups))))
+
+
+def _knot_levels(rows: float, allowed: int) -> Array:
+    """The inner knots' quantiles, which fall between rows of the smallest group."""
+    rows = round(rows, 6)  # a sum of weights
+    pieces = max(min(int(rows / _ROWS_PER_PIECE), int(4.5 * rows**0.2), _MOST_PIECES, allowed // 2), 1)
+    between = np.round(np.arange(1, pieces) / pieces * rows)
+    # A sample's quantile function is a staircase, which the other groups can match only with steps of their own.
+    return np.concatenate([between - _STEP_ROWS, between + _STEP_ROWS]) / rows
+
+
+def _knots(group: Quantiles, levels: Array, low: float, span: float) -> tuple[float, ...]:
+    """On a lattice, so that no ramp is steep enough to magnify rounding and no knot is a row's own score."""
+    ends = to_array(group.scores[[0, -1]])
+    spacing = span * 2.0 ** math.floor(math.log2(max(np.ptp(ends) / span / _LATTICE, _FINEST_LATTICE)))
+    nodes = np.round((np.append(ends, group.at(levels)) - low) / spacing)
+    nodes[:2] += (-1, 1)
+    return tuple(np.unique(low + spacing * nodes).tolist())
