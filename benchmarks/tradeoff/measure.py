@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy.stats import wasserstein_distance
 
 MIN_GROUP_ROWS = 30
+SHUFFLES = 10
 
 Array = NDArray[Any]
 
@@ -29,8 +30,19 @@ def gap(outputs: Array, target: Array, groups: Array, notion: str) -> float:
     return max(_range_of_means(outputs[rows], groups[rows], large) for rows in strata)
 
 
-def penalised_error(test_error: float, test_gap: float, goal: float) -> float:
-    return test_error + max(test_gap - goal, 0.0)
+def excess(test_gap: float, goal: float) -> float:
+    return max(test_gap - goal, 0.0)
+
+
+def chance_excess(outputs: Array, target: Array, groups: Array, notion: str, goal: float) -> float:
+    """The mean excess with the groups dealt out again at random, which leaves sampling noise and no real gap."""
+    rng, dealt, found = np.random.default_rng(0), groups.copy(), []
+    strata = [target == 0, target == 1] if notion in ("eo", "opportunity") else [slice(None)]
+    for _ in range(SHUFFLES):
+        for rows in strata:
+            dealt[rows] = rng.permutation(groups[rows])
+        found.append(excess(gap(outputs, target, dealt, notion), goal))
+    return float(np.mean(found))
 
 
 def _range_of_means(outputs: Array, groups: Array, large: Array) -> float:

@@ -70,7 +70,6 @@ FROZEN_MODEL_PEERS = [
             "fairret",
             "peers.fairret:run",
             lambda cell: not cell.regression,
-            max_splits=5,
             cap=f"one run of {FAIRRET_STEPS} steps on batches of {FAIRRET_BATCH_ROWS:,} rows with a growing "
             "penalty, whose checkpoints stand in for a search over strengths",
         ),

@@ -25,6 +25,7 @@ class Result:
 
     errors: list[float]
     gaps: list[float]
+    chance_excess: float
     backbone_error: float
     constant_error: float
     refusals: int
@@ -32,8 +33,16 @@ class Result:
     seconds: float
 
     @property
+    def added_error(self) -> float:
+        return fmean(self.errors) - self.backbone_error
+
+    @property
+    def excess(self) -> float:
+        return fmean(map(measure.excess, self.gaps, GOALS))
+
+    @property
     def price(self) -> float:
-        return fmean(map(measure.penalised_error, self.errors, self.gaps, GOALS)) - self.backbone_error
+        return self.added_error + self.excess
 
     @property
     def constant_price(self) -> float:
@@ -53,11 +62,13 @@ def evaluate(method: Method, problem: Problem) -> Result:
         traceback.print_exc()
         outputs, failure = [constant] * len(GOALS), f"{type(error).__name__}: {error}"
     seconds = time.process_time() - start
-    answers = [constant if output is None else np.asarray(output, dtype=np.float64) for output in outputs]
-    scores = [problem.error_and_gap(answer.reshape(len(test)), test) for answer in answers]
+    answers = [constant if output is None else np.asarray(output, np.float64).reshape(len(test)) for output in outputs]
+    scores = [problem.error_and_gap(answer, test) for answer in answers]
+    rows = problem.target[test], problem.groups[test], problem.cell.notion
     return Result(
         errors=[error for error, _ in scores],
         gaps=[gap for _, gap in scores],
+        chance_excess=fmean(measure.chance_excess(a, *rows, goal) for a, goal in zip(answers, GOALS, strict=True)),
         backbone_error=measure.error(backbone, problem.target[test]),
         constant_error=measure.error(constant, problem.target[test]),
         refusals=sum(output is None for output in outputs),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from benchmarks.tradeoff.cells import GOALS
-from benchmarks.tradeoff.measure import Array, penalised_error
+from benchmarks.tradeoff.measure import Array, excess
 from benchmarks.tradeoff.problem import Problem
 
 
@@ -16,6 +16,6 @@ def choose_per_goal(problem: Problem, calibration_outputs: Iterable[Array]) -> l
     """
     scores = [problem.error_and_gap(outputs, problem.calibration) for outputs in calibration_outputs]
     return [
-        min(range(len(scores)), key=lambda i: (scores[i][1] > goal, penalised_error(*scores[i], goal)))
+        min(range(len(scores)), key=lambda i: (scores[i][1] > goal, scores[i][0] + excess(scores[i][1], goal)))
         for goal in GOALS
     ]
