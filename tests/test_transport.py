@@ -194,7 +194,20 @@ def test_a_group_with_one_score_is_matched_only_by_a_constant():
     with pytest.raises(GoalNotReachable, match="no better than a constant"):
         front.select(max_gap=0)
     constant = front.select(max_gap=0, allow_trivial=True)
-    np.testing.assert_allclose(constant(5 * data.preds, data.groups), data.target.mean(), atol=1e-6)
+    stretched = np.where(data.groups[:, None] == 0, 1, 5 * data.preds)
+    np.testing.assert_allclose(constant(stretched, data.groups), data.target.mean(), atol=1e-6)
+
+
+@pytest.mark.parametrize("jitter", [0, 1e-7])
+@pytest.mark.parametrize("tied", [[0], [0, 1]])
+def test_a_group_with_one_score_gives_sane_outputs_for_other_scores(tied, jitter):
+    data = world("regression", 300)
+    fresh = data.preds.copy()
+    inside = np.isin(data.groups, tied)
+    data.preds[inside] = 1.0 + jitter * fresh[inside] * (len(tied) == 1)
+    head = fit(data).select(max_gap=0.1, allow_trivial=True)
+    assert distances(outputs_of(head, data), data.groups) <= 0.1
+    assert head(fresh, data.groups).abs().max() < 5 * np.abs(data.target).max()
 
 
 def test_no_knot_is_a_rows_score():

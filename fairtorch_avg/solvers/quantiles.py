@@ -19,7 +19,7 @@ _MOST_PIECES = 20
 _ROWS_PER_PIECE = 4
 _STEP_ROWS = 0.3
 _LATTICE = 4096
-_FINEST_LATTICE = 2.0**-24
+_TIED = 1e-4  # of the span between the constants
 
 
 class Quantiles:
@@ -93,7 +93,9 @@ def _knot_levels(rows: float, allowed: int) -> Array:
 def _knots(group: Quantiles, levels: Array, low: float, span: float) -> tuple[float, ...]:
     """On a lattice, so that no ramp is steep enough to magnify rounding and no knot is a row's own score."""
     ends = to_array(group.scores[[0, -1]])
-    spacing = span * 2.0 ** math.floor(math.log2(max(np.ptp(ends) / span / _LATTICE, _FINEST_LATTICE)))
+    if np.ptp(ends) <= _TIED * span:
+        return ()  # its rows say nothing of a slope, and a line through them would fling other scores far off
+    spacing = span * 2.0 ** math.floor(math.log2(np.ptp(ends) / span / _LATTICE))
     nodes = np.round((np.append(ends, group.at(levels)) - low) / spacing)
     nodes[:2] += (-1, 1)
     return tuple(np.unique(low + spacing * nodes).tolist())

@@ -23,7 +23,6 @@ from .route import Route, inside, spread_evenly
 
 _BAND_VALUES, _MOST_BANDS, _BANDS_PER_SLOT = 1 << 16, 512, 4
 _RAMP_RIDGE = 0.02  # of one row: enough to settle what no row decides
-_LINE_RIDGE = 1e-12  # of the group, for one whose scores are all equal
 _SURVEY = np.geomspace(0.1, 3000, 8)
 _NEAR_PARITY = np.array([1 / 4, 1 / 16, 1 / 64])
 _MARGIN = 1e-4
@@ -49,23 +48,24 @@ def _bend(problem: Problem, ramps: Ramps, group: Quantiles, bands: int, slots: i
     features = problem.loading[own].abs().argmax(1)
     sums = to_array(problem.moments.gram[features]) / problem.sample.total
     products = sums[:, to_array(features)]
-    ridge = np.array([0, _LINE_RIDGE * group.rows, *[_RAMP_RIDGE] * (len(own) - 2)]) / problem.sample.effective_rows
+    ridge = (np.arange(len(own)) > 1) * _RAMP_RIDGE / problem.sample.effective_rows
     root = np.linalg.cholesky(products + np.diag(ridge))
     # Groups with fewer knots are filled up with coordinates that do nothing.
     fill = np.eye(slots, len(own))
-    whiten, (one, line) = fill @ np.linalg.inv(root), root[:2] @ fill.T
+    whiten, (one, *line) = fill @ np.linalg.inv(root), root[:2] @ fill.T
+    level = knots[0] if knots else float(group.scores.mean())
+    base = (level - members.origin) * one + ((knots[-1] - level) * line[0] if knots else 0)
 
-    table = Ramps((), (knots,)).table()
-    edges = np.linspace(0, 1, bands + 1)
-    means = group.means(own_ramps(group.scores[:, None], table.new_ones(1, 1), table), edges[:-1], edges[1:])
+    table, scores, edges = Ramps((), (knots,)).table(), group.scores[:, None], np.linspace(0, 1, bands + 1)
+    values = torch.cat([torch.ones_like(scores), own_ramps(scores, table.new_ones(1, 1), table)], 1)
     moves = np.zeros((slots, len(members.names)))
     moves[:, own] = whiten / (members.high - members.low)
     moves[:, len(members.backbones)] = -moves.sum(1)  # `constant low` keeps the sum at one, and moves no score
     return _Bend(
-        np.column_stack([np.ones(bands), means]) @ whiten.T,
+        group.means(values, edges[:-1], edges[1:]) @ whiten.T,
         moves,
         one,
-        (knots[0] - members.origin) * one + (knots[-1] - knots[0]) * line,
+        base,
         whiten @ sums[:, -1],
         np.diag(whiten @ products @ whiten.T),
     )
