@@ -52,14 +52,14 @@ class Features:
         offset = on_one + self.origin if self.origin else on_one
         if width == 1:
             scores = torch.addmm(offset, on_vector, self.vector[..., 0].T)
-            return (scores if self.scalar is None else scores.addmm(on_scalar, self.scalar.T))[..., None]
+            return (scores if self.scalar is None else scores.addmm_(on_scalar, self.scalar.T))[..., None]
         scores = torch.einsum("la,naw->lnw", on_vector, self.vector) + offset[:, None]
         return scores if self.scalar is None else scores + self.scalar @ on_scalar.unflatten(1, (-1, width))
 
     def with_one(self) -> Tensor:
         """`(n, B)`: the scalar features after a column of ones."""
         ones = self.vector.new_ones(len(self.vector), 1)
-        return ones if self.scalar is None else torch.cat([ones, self.scalar], 1)
+        return ones if self.scalar is None else torch.cat([ones.T, self.scalar.T]).T
 
     def along(self, direction: Tensor) -> Tensor:
         """`(n, features)`: how each feature moves the scores along each row's `(n, width)` direction."""
@@ -142,6 +142,12 @@ class Members:
         plain = torch.cat([own, constants if self.constants else constants[:0], extras, products])
         return torch.block_diag(plain, *[step] * (len(self.names) - len(plain)))
 
+    @cached_property
+    def values_per_row(self) -> int:
+        """The size of one row's `Features`, with the leading 1."""
+        vectors = len(self.backbones) + len(self.groups)
+        return vectors * self.width + (self.loading.shape[1] - vectors) // self.width
+
     def features(self, inputs: MemberInputs, rows: Rows = ALL) -> Features:
         plain = self.plain_features(inputs, rows)
         if self.ramps is None:
@@ -161,7 +167,9 @@ class Members:
             take(values, rows).double() for values in (inputs.correctors, inputs.indicators) if values is not None
         ]
         if inputs.indicators is not None:
-            vector = torch.cat([vector, scalars[-1][:, :, None] * vector.mean(1, keepdim=True)], 1)
+            # With the rows last, each of these steps is several times as fast.
+            alone = vector.transpose(0, 1).contiguous()
+            vector = torch.cat([alone, scalars[-1].T[:, :, None] * alone.mean(0)]).transpose(0, 1)
         scalar = torch.cat(scalars, 1) if len(scalars) > 1 else scalars[0] if scalars else None
         return Features(vector, scalar, self.origin)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +36,13 @@ def take(values: Tensor, rows: Rows) -> Tensor:
 def rows_where(mask: Tensor) -> Tensor:
     """The positions at which a vector is true. On a CPU, NumPy finds them five times as fast."""
     return torch.from_numpy(mask.numpy().nonzero()[0]) if mask.is_cpu else mask.nonzero()[:, 0]
+
+
+def blank(*shape: int, device: torch.device) -> Tensor:
+    """An unfilled float64 tensor. On a CPU, NumPy asks for huge pages, which are first written four times as fast."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape))
+    return torch.empty(shape, dtype=torch.float64, device=device)
 
 
 @dataclass(frozen=True)
@@ -100,6 +108,9 @@ class Sample:
         """The target shaped like outputs, `(n, width)`: one-hot for a multiclass task."""
         target = take(self.require_target(), rows)[:, None]
         return (target if self.width == 1 else target == torch.arange(self.width, device=self.device)).to(dtype)
+
+    def weights(self, rows: Rows) -> Tensor | None:
+        return None if self.weight is None else take(self.weight, rows)
 
     def mean(self, values: Tensor) -> Tensor:
         """The weighted mean over the last axis, which is rows."""

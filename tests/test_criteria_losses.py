@@ -155,4 +155,4 @@ def test_the_noise_floor_is_the_mean_gap_under_shuffled_groups(shift):
     preds, criterion = z + rng.normal(size=600) + shift, DemographicParity(given=Buckets(5))
     outputs, (part,) = criterion.read(preds, None, groups, z)
     gaps = [float(fairness_gap(preds, None, rng.permutation(groups), z, criterion=criterion)) for _ in range(100)]
-    assert float(criterion.noise_floor(part, outputs)) == pytest.approx(np.mean(gaps), rel=0.08)
+    assert float(criterion.noise_floor(part, outputs[None])) == pytest.approx(np.mean(gaps), rel=0.08)

@@ -228,7 +228,7 @@ class Parity(Notion):
         return super().loss(part, outputs.double())
 
     def noise_floor(self, part: Part, outputs: Tensor) -> Tensor:
-        """The gap to expect from sampling alone, were the groups alike within each stratum."""
+        """The gap to expect from sampling alone, were the groups alike within each stratum, for each head."""
         numerator, denominator = self.row_terms(part, outputs)
         means, mass = noisy_means(part.cells, numerator, denominator)
-        return self.compare_sums(part, means * mass, None if denominator is None else mass).gap().mean()
+        return self.compare_sums(part, means * mass, None if denominator is None else mass).gap().mean(0)

@@ -29,7 +29,6 @@ class Cells:
 
     def __init__(self, placement: Placement, rows_per_weight: float = 1.0, census: Tensor | None = None) -> None:
         self.placement = placement
-        self._plain_sums: dict[tuple[torch.dtype, int], tuple[Tensor, Tensor]] = {}
         self.census = self._take_census() if census is None else census
         self._kept: Rows = ALL
         if placement.grid is not None:
@@ -133,40 +132,45 @@ class Cells:
         With `overlap`, the rows' `(n, groups)` memberships, they are the sums of products over the rows that two
         groups share, and have a second group axis.
         """
-        # With no denominator, the sums that leave out the numerator are the same for every head of a front.
-        plain = denominator is None and overlap is None and not numerator.requires_grad
-        key = numerator.dtype, numerator.shape[-1]
-        known = self._plain_sums.get(key) if plain else None
-        below = numerator.new_ones(()).expand_as(numerator) if denominator is None else denominator
-        mass = self.accumulate(below) if known is None else known[0]
-        (top, top_slope), (bottom, bottom_slope) = self._finish(self.accumulate(numerator)), self._finish(mass)
+        top, slope = self._finish(self.accumulate(numerator))
+        bottom, bottom_slope = (self.mass, None) if denominator is None else self._finish(self.accumulate(denominator))
         mean = divide(top, bottom)
-        # A residual is a per-cell linear form in some per-row terms.
+        # A residual is a per-cell linear form in the row's numerator, denominator and, with a slope, 1 and position.
         form = [torch.ones_like(mean), -mean]
-        if top_slope is not None and bottom_slope is not None:
-            slope = top_slope - mean[..., None, :] * bottom_slope
+        if slope is not None:
+            slope = slope if bottom_slope is None else slope - mean[..., None, :] * bottom_slope
             form += [(slope * self._geometry[1][..., None]).sum(-2), *(-slope).unbind(-2)]
+        given, width = [numerator] if denominator is None else [numerator, denominator], numerator.shape[-1]
+        first, second, places = _distinct_pairs(width, len(given), len(form))
 
         def summed(rows: slice) -> Tensor:
-            terms = [numerator[rows], below[rows]]
-            if self._dimensions:
-                terms.append(torch.ones_like(terms[0]))
-                terms += [f[:, None].expand_as(terms[0]) for f in self._factors(rows, numerator.dtype)]
-            stacked = torch.stack([term.T for term in terms], 1)  # rows last, as they are added up
-            products = (stacked if known is None else stacked[:, :1])[:, :, None] * stacked[:, None]
+            own = [term[rows].T for term in given]  # rows last, as they are added up
+            shared = torch.stack([torch.ones_like(own[0][0]), *self._factors(rows, numerator.dtype)])
+            columns = torch.cat([*own, shared])
+            products = columns[first] * columns[second]
             if overlap is not None:
-                products = overlap[rows].T[:, None, None, None] * products
+                products = overlap[rows].T[:, None] * products
             return self.placement.add(products.flatten(0, -2).T, rows, power=2).unflatten(-1, products.shape[:-1])
 
-        copies = len(form) * (len(form) if known is None else 1) * (1 if overlap is None else overlap.shape[1])
+        copies = 3 * len(first) // width * (1 if overlap is None else overlap.shape[1])
         sums = self._over_chunks(summed, numerator, copies)
         sums = self._smooth(sums.flatten(3), power=2).unflatten(-1, sums.shape[3:])
-        if known is not None:
-            first, sums = sums[..., 0, :], known[1].clone()
-            sums[..., 0, :] = sums[..., :, 0] = first
-        elif plain:
-            self._plain_sums[key] = mass, sums
-        left = right = forms = torch.stack(form, -1)
+        sums = sums[..., places].unflatten(-1, (width, len(form), len(form)))
+        left = right = forms = torch.stack(torch.broadcast_tensors(*form), -1)
         if overlap is not None:
             left, right = forms[..., None, :, :], forms[..., None, :, :, :]
         return (left[..., None] * sums * right[..., None, :]).sum((-1, -2)), sums[..., 1, 1]
+
+
+def _distinct_pairs(width: int, given: int, terms: int) -> tuple[list[int], list[int], list[int]]:
+    """The two columns of each distinct product of a residual's terms, and their `(width, terms, terms)` table, flat.
+
+    The columns are `width` numerators, as many denominators if two terms are `given`, 1, and the positions.
+    """
+    one = given * width
+    found: dict[tuple[int, int], int] = {}
+    places = []
+    for column in range(width):
+        own = [column, one if given == 1 else width + column, *range(one, one + terms - 2)]
+        places += [found.setdefault((min(a, b), max(a, b)), len(found)) for a in own for b in own]
+    return [a for a, _ in found], [b for _, b in found], places

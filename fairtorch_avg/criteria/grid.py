@@ -16,7 +16,7 @@ GRID_TOO_LARGE = (
     "Use a wider bandwidth, a narrower grid or `Buckets`."
 )
 _RADIUS = 7  # bandwidths; the kernel is 2e-11 there
-_BLOCK = 128
+_BLOCK = 64
 _MOST_KEPT_NODES = 4096
 
 
@@ -64,10 +64,10 @@ class Grid:
             bands = self._kept_bands.get((offset, power)) or _bands(axis, spacing, power)
             if len(axis) <= _MOST_KEPT_NODES:
                 bands = self._kept_bands[offset, power] = list(bands)
-            moved = table.movedim(dim + offset, 0)
-            flat = moved.reshape(len(axis), -1)
-            blocks = [band.to(flat.dtype) @ flat[near] for band, near in bands]
-            table = torch.cat(blocks).reshape(moved.shape).movedim(0, dim + offset)
+            moved = table.movedim(dim + offset, -1)
+            flat = moved.reshape(-1, len(axis)).contiguous()  # with the nodes last, few columns go thrice as fast
+            blocks = [flat[:, near] @ band.to(flat.dtype).T for band, near in bands]
+            table = torch.cat(blocks, 1).reshape(moved.shape).movedim(-1, dim + offset)
         return table.reshape(sums.shape)
 
 
@@ -76,9 +76,9 @@ def _bands(axis: Tensor, spacing: float, power: int) -> Iterator[tuple[Tensor, s
     # Sharing rows among nodes adds spacing**2 / 6 to the kernel's variance, so take that off first.
     variance = 1 / power - spacing**2 / 6
     height = math.sqrt(1 / power / variance)
-    blocks = axis.split(_BLOCK)
-    starts = torch.searchsorted(axis, axis[::_BLOCK] - _RADIUS).tolist()
-    stops = torch.searchsorted(axis, torch.stack([block[-1] for block in blocks]) + _RADIUS).tolist()
+    blocks, radius = axis.split(_BLOCK), _RADIUS / math.sqrt(power)
+    starts = torch.searchsorted(axis, axis[::_BLOCK] - radius).tolist()
+    stops = torch.searchsorted(axis, torch.stack([block[-1] for block in blocks]) + radius).tolist()
     for block, start, stop in zip(blocks, starts, stops, strict=True):
         exponent = (block[:, None] - axis[start:stop]).square_().mul_(-0.5 / variance).clamp_(min=-60)
         yield exponent.exp_().mul_(height), slice(start, stop)

@@ -40,15 +40,20 @@ def debiased_penalty(part: Part, numerator: Tensor, denominator: Tensor | None) 
 
 
 def noisy_means(cells: Cells, numerator: Tensor, denominator: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Seeded draws, along a first axis, of the cells' means around a common value; and the cells' mass."""
-    numerator = _centred(numerator, denominator)
-    mass = cells.mass if denominator is None else cells.sums(denominator)
-    scatter, squares = cells.residual_products(numerator, denominator, None)
+    """Seeded draws, along a first axis, of the cells' means around a common value; and the cells' mass.
+
+    The terms are `(heads, n, K)`. Every head gets the same draws.
+    """
+    heads, mass = len(numerator), cells.mass if denominator is None else cells.sums(denominator)
+    # Side by side, the heads share the sums that do not depend on them.
+    top = _centred(numerator, denominator).mT.flatten(0, 1).T
+    found = cells.residual_products(top, None if denominator is None else denominator.mT.flatten(0, 1).T, None)
+    scatter, squares = (sums.unflatten(-1, (heads, -1)).movedim(-2, 0) for sums in found)
     spread = divide(squares, mass.square())
     pooled = divide(scatter.sum(-2, keepdim=True), (squares * (1 - spread)).sum(-2, keepdim=True))
     deviation = (pooled * spread).clamp(min=0).sqrt()
     # Draws go to groups by their rank in noise, so that names do not matter.
-    rank = deviation.argsort(-2).argsort(-2)
-    draws = max(min(2000, 40_000 // (deviation.numel() * deviation.shape[-2])), 8)
-    noise = torch.randn(draws, *deviation.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    return noise.to(deviation.device).gather(-2, rank.expand_as(noise)) * deviation, mass
+    rank, table = deviation.argsort(-2).argsort(-2), deviation.shape[1:]
+    draws = max(min(2000, 40_000 // (table.numel() * table[-2])), 8)
+    noise = torch.randn(draws, 1, *table, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return noise.to(deviation.device).take_along_dim(rank[None], -2) * deviation, mass

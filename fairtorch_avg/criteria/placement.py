@@ -28,14 +28,12 @@ def scatter_rows(values: Tensor, index: Tensor, weight: Tensor | None, size: int
         return values.new_zeros(size, 1).scatter_add_(0, index, values if weight is None else values * weight)
     lead, (rows, width) = values.shape[:-2], values.shape[-2:]
     columns = values.transpose(-1, -2).reshape(math.prod(lead) * width, rows)
-    if size <= _DENSE_CELLS and len(columns) > 1:
+    if size <= min(_DENSE_CELLS, 2 * len(columns) - 1):
         # A product with the indicator matrix beats scattering column by column.
         sums = columns.new_zeros(size, len(columns))
         for start in range(0, rows, _CHUNK):
             chunk = slice(start, start + _CHUNK)
-            slots = index[chunk].T
-            entries = columns.new_ones(()).expand(slots.shape) if weight is None else weight[chunk].T
-            indicator = columns.new_zeros(size, slots.shape[1]).scatter_add_(0, slots, entries)
+            indicator = _indicator(index[chunk].T, None if weight is None else weight[chunk].T, size, columns)
             sums = sums + products(indicator.T, columns[:, chunk].T)
         sums = sums.T
     else:
@@ -44,6 +42,15 @@ def scatter_rows(values: Tensor, index: Tensor, weight: Tensor | None, size: int
             entries = columns if weight is None else columns * weight[:, slot]
             sums = sums.scatter_add(1, index[:, slot].expand(columns.shape), entries)
     return sums.reshape(*lead, width, size).transpose(-1, -2)
+
+
+def _indicator(slots: Tensor, weight: Tensor | None, size: int, like: Tensor) -> Tensor:
+    """`(size, n)`: each row's weight in each cell."""
+    if weight is not None:
+        return like.new_zeros(size, slots.shape[1]).scatter_add_(0, slots, weight)
+    # Comparing floats in place is twice as fast as scattering ones.
+    cells = torch.arange(size, dtype=like.dtype, device=like.device)[:, None]
+    return (slots.to(like.dtype) - cells).eq_(0)
 
 
 def tally(index: Tensor, weight: Tensor | None, size: int) -> Tensor:

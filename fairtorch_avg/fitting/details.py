@@ -19,7 +19,7 @@ from ..members import finish_scores
 from ..solvers.errors import row_errors
 from ..solvers.moments import squared_errors
 from ..solvers.points import Array, Points, to_array
-from ..solvers.problem import Problem
+from ..solvers.problem import Problem, finish_in_place
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ Terms = dict[str, tuple[Cells, Tensor | None]]
 def _sum_over_rows(problem: Problem, points: Points, terms: Callable[[Tensor, Tensor], Terms]) -> dict[str, Tensor]:
     """The cells' sums of the `terms` of scores and outcomes, for all the heads in one pass over the rows."""
     totals: dict[str, tuple[Cells, Tensor]] = {}
-    for rows, scores in problem.scores_in_chunks(problem.coefficients(points.weights)):
+    for rows, scores in problem.scores_in_chunks(points.weights):
         for name, (cells, values) in terms(scores, problem.sample.outcomes(rows)).items():
             if values is not None:
                 sums = cells.accumulate(values, rows)
@@ -88,7 +88,7 @@ def _group_figures(problem: Problem, points: Points, decision_gap: bool) -> dict
     cutoffs = coefficients.new_tensor(points["cutoff"])[:, None, None]
 
     def terms(scores: Tensor, outcomes: Tensor) -> Terms:
-        outputs = finish_scores(scores, problem.head.output, cutoffs).double()
+        outputs = finish_in_place(scores, problem.head.output, cutoffs)
         errors = row_errors(outputs, outcomes, problem.head, problem.options.loss)[..., None]
         decisions = finish_scores(scores, "decision", 0.5).double() if decision_gap else None
         found: Terms = {}
@@ -133,7 +133,7 @@ def _conditional_figures(problem: Problem, points: Points) -> dict[str, Array]:
     figures = {"worst_stratum": np.max([to_array(comparison.worst_stratum()) for comparison in comparisons], 0)}
     if outputs is None:
         return figures
-    floors = [[float(p.notion.noise_floor(p, head)) for head in outputs] for p in parts if isinstance(p.notion, Parity)]
+    floors = [to_array(p.notion.noise_floor(p, outputs)) for p in parts if isinstance(p.notion, Parity)]
     return figures | ({"noise_floor": np.max(floors, 0)} if floors else {})
 
 
@@ -154,7 +154,7 @@ def with_details(problem: Problem, points: Points, *, decision_gap: bool = True)
     has_rows = problem.inputs is not None
     decision_gap &= has_rows and problem.head.task != "regression" and problem.head.output != "decision"
     # Distances between distributions do not add up over rows, so they need all of a head's decisions at once.
-    additive = all(isinstance(part.notion, Parity) for part in problem.parts)
+    additive = problem.adds_over_rows
     found = in_batches(partial(_group_figures, decision_gap=decision_gap and additive), on_rows=False)
     if any(part.is_conditional for part in problem.parts):
         found |= in_batches(_conditional_figures, on_rows=has_rows)

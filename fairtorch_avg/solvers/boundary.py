@@ -45,7 +45,7 @@ class Lines:
         # Each row flips once along the whole line, so a histogram of where gives every head in one pass.
         labels = problem.confusion.labels
         codes = torch.empty_like(labels)
-        for rows, scores in problem.scores_in_chunks(problem.coefficients(np.stack([start, step]))):
+        for rows, scores in problem.scores_in_chunks(np.stack([start, step])):
             margin, change = scores[..., 0]
             margin -= problem.head.threshold + 1e-13  # a score on the cut-off is a decision of 0
             flip = margin.div_(margin.abs().copysign_(change).add_(change))
@@ -106,7 +106,7 @@ class Boundary:
             winner, loser = torch.eye(classes, dtype=scores.dtype, device=scores.device)[top.indices[rows]].unbind(1)
         coefficients = problem.coefficients(directions)
         slopes = coefficients.new_empty(len(coefficients), len(rows)).T
-        for chunk in chunks(len(rows), coefficients.shape[1] + problem.values_per_row):
+        for chunk in chunks(len(rows), coefficients.shape[1] + problem.members.values_per_row):
             features = problem.features(rows[chunk])
             if classes == 1:
                 slopes[chunk] = features.scores(coefficients)[..., 0].T

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..criteria.contrast import Bound
 from ..criteria.placement import tally
 from ..inputs import MISSING
-from ..sample import ALL, Rows, rows_where, take
+from ..sample import ALL, Rows, blank, rows_where, take
 from .points import Array, Points, to_array
 from .problem import Problem
 from .windows import Windows
@@ -23,6 +23,7 @@ _FRONT_WIDTHS = {1: [1, *range(8, 385, 8)], 2: [1, *range(2, 25, 2)]}
 # How much of the mean backbone's ranking a group keeps. Less gives the worse ROC curves that equal odds can need.
 _TILTS = (1, 3, 0.5, 0.3, 0.2, 0.14, 0.1, 0.07, 0.05, 0.03, 0.015)
 _LOWEST_RATE = 1e-3
+_LEAST_VARIANCE = 1e-14  # below this, a mean backbone is constant but for rounding
 
 
 def has_separate_groups(problem: Problem) -> bool:
@@ -48,12 +49,12 @@ class GroupCutoffs:
         labels = np.flatnonzero(included.any(1))
         self._placed, self._axes = included[labels], len(labels)
 
-        scores, mean = problem.scores(np.stack([stack, problem.mean_backbone]))[..., 0]
+        both = np.stack([stack, problem.mean_backbone])
+        scores, mean = problem.scores(both)[..., 0]
         self._slopes = np.zeros(1)
         if self._axes == 2 and count > 1:
-            centred = mean - sample.mean(mean)
-            slope = sample.mean(centred * scores) / (sample.mean(centred.square()) + 1e-30)
-            self._slopes = float(slope) * (np.array(_TILTS) - 1)
+            shared, own = problem.covariances(both)[1]
+            self._slopes = (shared / own if own > _LEAST_VARIANCE else 0) * (np.array(_TILTS) - 1)
         self._cuts, self._positives = self._tabulate(scores, mean)
         self._ungrouped = self._count_ungrouped(scores)
 
@@ -70,16 +71,18 @@ class GroupCutoffs:
         rows: Rows = ALL
         if weight is not None or not attribute.complete:
             rows = rows_where((codes != MISSING) & (True if weight is None else weight > 0))
-        cells = take(codes.add(problem.confusion.labels, alpha=groups), rows) * size
-        scores, mean, weight = take(scores, rows), take(mean, rows), None if weight is None else take(weight, rows)
+        scores, mean, weight = take(scores, rows), take(mean, rows), problem.sample.weights(rows)
+        cells, ranked = blank(2, len(scores), device=scores.device)
+        bins = take(codes.add(problem.confusion.labels, alpha=groups), rows)
+        cells.copy_(bins).mul_(size)
         cuts, tables = [], []
         for slope in self._slopes.tolist():
-            ranked = scores.add(mean, alpha=slope)
-            low, high = (end.item() for end in ranked.aminmax())
+            low, high = (end.item() for end in torch.add(scores, mean, alpha=slope, out=ranked).aminmax())
             # The uneven overhang keeps cut-offs off the round numbers at which scores tie.
             step = (high - low + 1e-6) / (size - math.pi)
             top = high + step * math.e / 2
-            tables.append(tally(ranked.sub_(top).mul_(-1 / step).long().add_(cells), weight, 2 * groups * size))
+            bins.copy_(torch.add(cells, ranked.sub_(top), alpha=-1 / step, out=ranked))
+            tables.append(tally(bins, weight, 2 * groups * size))
             cuts.append((top, step))
         tops, steps = np.array(cuts).T[..., None]
         positives = torch.stack([table.view(2, groups, size) for table in tables], 2).cumsum(-1)

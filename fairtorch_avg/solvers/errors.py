@@ -31,6 +31,17 @@ def row_errors(outputs: Tensor, outcomes: Tensor, head: HeadOptions, loss: str) 
     return errors[..., 0]
 
 
+def summed_errors(outputs: Tensor, outcomes: Tensor, weight: Tensor | None, head: HeadOptions, loss: str) -> Tensor:
+    """The weighted sums of `row_errors`."""
+    if head.output != "decision" or head.width > 1:
+        errors = row_errors(outputs, outcomes, head, loss)
+        return errors.sum(-1) if weight is None else errors @ weight
+    # The error is linear in binary decisions, so one product sums it for every head.
+    costs, ones = head.threshold - outcomes[:, 0], outcomes.sum() if weight is None else outcomes[:, 0] @ weight
+    change = outputs[..., 0] @ (costs if weight is None else costs * weight)
+    return 2 * change.add(ones, alpha=1 - head.threshold).clamp(min=0)
+
+
 def steering_log_loss(outputs: Tensor, scores: Tensor, outcomes: Tensor) -> Tensor:
     """The log loss, continued along its tangent where clipping would leave a confident mistake no gradient."""
     chance = _chance_of_outcome(outputs, outcomes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 from ..criteria import DisparateMistreatment
 from ..criteria.cells import Cells
 from ..criteria.part import Part
-from ..criteria.products import BLOCK, products
-from ..members import Features, MemberInputs, Members
-from ..sample import Rows, Sample, rows_where
+from ..criteria.products import BLOCK, own_products, products
+from ..members import Features, Members
+from ..sample import ALL, Rows, Sample, rows_where
 
 _CHUNK_VALUES = 1 << 20
 _FEW_CELLS = 4
@@ -23,7 +23,15 @@ _FEW_CELLS = 4
 def chunks(rows: int, values_per_row: int) -> list[slice]:
     """Slices that fit in the cache."""
     size = max(_CHUNK_VALUES // values_per_row // BLOCK, 1) * BLOCK
-    return [slice(start, start + size) for start in range(0, rows, size)]
+    return [ALL] if 0 < rows <= size else [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def add_up(pieces: Iterable[list[Tensor]]) -> list[Tensor]:
+    """The totals of each chunk's sums, which are overwritten."""
+    totals: list[Tensor] = []
+    for sums in pieces:
+        totals = [earlier.add_(later) for earlier, later in zip(totals, sums, strict=True)] if totals else sums
+    return totals
 
 
 def gram_of(features: Features, outcomes: Tensor, weight: Tensor | None) -> Tensor:
@@ -36,14 +44,14 @@ def gram_of(features: Features, outcomes: Tensor, weight: Tensor | None) -> Tens
     stacked = vector.transpose(1, 2).reshape(-1, count)
     rest = torch.cat([scalar.T, target.T]).T
     cross = products(rest, vector.flatten(1)).unflatten(1, (count, width)).transpose(1, 2)
-    small, split = products(rest, rest), scalar.shape[1]
+    small, split = own_products(rest), scalar.shape[1]
     lower = torch.cat([cross[:split].flatten(0, 1), cross[split:].diagonal().sum(-1)[None]])
     on_scalar = torch.kron(small[:split, :split].contiguous(), torch.eye(width, dtype=small.dtype, device=small.device))
     on_target = small[:split, split:].reshape(-1, 1)
     corner = torch.cat(
         [torch.cat([on_scalar, on_target], 1), torch.cat([on_target.T, small[split:, split:].trace()[None, None]], 1)]
     )
-    return torch.cat([torch.cat([products(stacked, stacked), lower.T], 1), torch.cat([lower, corner], 1)])
+    return torch.cat([torch.cat([own_products(stacked), lower.T], 1), torch.cat([lower, corner], 1)])
 
 
 def compares_squared_error(part: Part) -> bool:
@@ -89,7 +97,7 @@ class Moments:
     def of(
         cls,
         members: Members,
-        inputs: MemberInputs,
+        features_of: Callable[[Rows], Features],
         sample: Sample,
         parts: Sequence[Part],
         *,
@@ -97,11 +105,10 @@ class Moments:
         prefer_grams: bool = False,
     ) -> Moments:
         linear = {id(c): c for p in parts if p.notion.is_prediction for c in (p.cells, p.marginal_cells)}
-        values_per_row = (len(members.backbones) + len(members.groups)) * members.width + 4
-        values_per_row += sum(map(len, members.ramps.knots)) if members.ramps else 0
+        values_per_row = members.values_per_row + 3
 
         def gram(features: Features, rows: Rows) -> Tensor:
-            return gram_of(features, sample.outcomes(rows), None if sample.weight is None else sample.weight[rows])
+            return gram_of(features, sample.outcomes(rows), sample.weights(rows))
 
         def cell_grams(part: Part) -> Tensor:
             placement = part.marginal_cells.placement
@@ -112,21 +119,20 @@ class Moments:
                 inside = inside if placement.share is None else inside & (placement.share > 0)
                 inside = rows_where(inside[:, 0] if inside.shape[1] == 1 else inside.any(1))
                 for chunk in chunks(len(inside), values_per_row):
-                    into += gram(members.features(inputs, inside[chunk]), inside[chunk])
+                    into += gram(features_of(inside[chunk]), inside[chunk])
             return grams.unflatten(0, placement.shape)
 
-        first = parts[0]
-        if prefer_grams and len(parts) == 1 and _splits_in_few(first):
+        if prefer_grams and len(parts) == 1 and _splits_in_few(first := parts[0]):
             # One pass then gives every sum, and each group's error needs no other.
             grams = cell_grams(first)
             own = _columns_in(grams, members) if first.notion.is_prediction else None
             return cls(grams.sum((0, 1, 2)), (PartSums(own, own, grams),))
 
-        total: list[Tensor] = []
-        for rows in chunks(sample.size, values_per_row):
-            features = members.features(inputs, rows)
-            found = [gram(features, rows), *(feature_columns(cells, features, rows) for cells in linear.values())]
-            total = [earlier.add_(later) for earlier, later in zip(total, found, strict=True)] if total else found
+        def sums_of(rows: Rows) -> list[Tensor]:
+            features = features_of(rows)
+            return [gram(features, rows), *(feature_columns(cells, features, rows) for cells in linear.values())]
+
+        total = add_up(map(sums_of, chunks(sample.size, values_per_row)))
         sums = dict(zip(linear, total[1:], strict=True))
         return cls(
             total[0],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -18,10 +19,10 @@ from ..criteria.products import BLOCK
 from ..head_state import Layout
 from ..members import Features, MemberInputs, finish_scores
 from ..options import FitOptions
-from ..sample import ALL, Rows, Sample
-from .confusion import Confusion
-from .errors import constant_error, row_errors
-from .moments import Moments, chunks, compares_squared_error, finish_features, squared_errors
+from ..sample import ALL, Rows, Sample, blank
+from .confusion import Confusion, statistic_terms
+from .errors import constant_error, row_errors, summed_errors
+from .moments import Moments, add_up, chunks, compares_squared_error, feature_columns, finish_features, squared_errors
 from .points import Array, Evaluation, Points, to_array
 
 TRIVIAL_MARGIN = 1e-6  # of the best constant's error: a smaller gain is rounding
@@ -54,6 +55,7 @@ class Problem:
         self.sample, self.parts, self.inputs, self._moments = sample, parts, inputs, moments
         self.head, self.members = layout.options, layout.members
         self.loading = self.members.loading.to(sample.device)
+        self.adds_over_rows = all(isinstance(part.notion, Parity) for part in parts)
         self.is_summable = (self.head.output, options.loss) == ("score", "squared") and all(
             part.notion.is_prediction or compares_squared_error(part) for part in parts
         )
@@ -61,9 +63,8 @@ class Problem:
     @property
     def moments(self) -> Moments:
         if self._moments is None:
-            self._moments = Moments.of(
-                self.members, self._rows(), self.sample, self.parts, prefer_grams=self.is_summable
-            )
+            parts = self.parts if self.is_summable else ()
+            self._moments = Moments.of(self.members, self.features, self.sample, parts, prefer_grams=True)
         return self._moments
 
     @cached_property
@@ -99,26 +100,27 @@ class Problem:
         residuals = torch.nn.functional.pad(self.loading, (0, 1), value=-1.0)
         return to_array(residuals @ gram @ residuals.T)
 
+    def covariances(self, weights: Array) -> Array:
+        """`(heads, heads)`: those of the heads' scores, summed over classes."""
+        coefficients = self.coefficients(weights)
+        means, squares = coefficients @ self.feature_means[:-1], coefficients @ self.moments.gram[:-1, :-1]
+        return to_array(squares @ coefficients.T / self.sample.total - means @ means.T)
+
     def _rows(self) -> MemberInputs:
         if self.inputs is None:
             raise RuntimeError("This needs the rows, but the fit had `keep_rows=False`. Fit again with the default.")
         return self.inputs
 
     @cached_property
-    def values_per_row(self) -> int:
-        """The size of one row's `Features`."""
-        vectors = self._intercept.start
-        return vectors * self.members.width + (self.loading.shape[1] - vectors) // self.members.width
-
-    @cached_property
     def _cached_features(self) -> Features | None:
         size, width, vectors = self.sample.size, self.members.width, self._intercept.start
-        if size * self.values_per_row > _CACHED_VALUES or self.is_summable:
+        values = self.members.values_per_row
+        if size * values > _CACHED_VALUES or self.is_summable:
             return None
         # With each feature's values side by side, scoring copies nothing and is three times as fast.
-        vector = self.loading.new_empty(vectors, size, width).transpose(0, 1)
-        scalar = self.loading.new_empty(self.values_per_row - vectors * width - 1, size).T
-        for rows in chunks(size, 8 * self.values_per_row):
+        vector = blank(vectors, size, width, device=self.sample.device).transpose(0, 1)
+        scalar = blank(values - vectors * width - 1, size, device=self.sample.device).T
+        for rows in chunks(size, 4 * values):
             features = self.members.features(self._rows(), rows)
             vector[rows] = features.vector
             if features.scalar is not None:
@@ -138,34 +140,40 @@ class Problem:
 
     def scores(self, weights: Array | Tensor) -> Tensor:
         """`(heads, n, width)`. Pass no more than `batch_size` heads."""
-        if isinstance(weights, np.ndarray) and np.count_nonzero(weights) == len(weights) == np.count_nonzero(
-            weights == 1
-        ):
-            alone = weights.argmax(1).tolist()
-            if max(alone) < len(self.members.backbones):
-                return torch.stack([self._rows().preds[:, index] for index in alone]).double()
-        coefficients = self.coefficients(weights)
-        if self._cached_features is not None:
-            return self._cached_features.scores(coefficients)
-        if coefficients.requires_grad:
-            # Recomputing each chunk's features in the backward pass saves a float64 copy of all rows.
-            from torch.utils.checkpoint import checkpoint
-
-            def piece(coefficients: Tensor, rows: slice) -> Tensor:
-                return self.features(rows).scores(coefficients)
-
-            pieces = chunks(self.sample.size, self.values_per_row)
-            return torch.cat([checkpoint(piece, coefficients, rows, use_reentrant=False) for rows in pieces], 1)
-        scores = coefficients.new_empty(len(coefficients), self.sample.size, self.members.width)
-        for rows, values in self.scores_in_chunks(coefficients):
+        if isinstance(weights, Tensor) and weights.requires_grad:
+            return self._scores_with_gradients(self.coefficients(weights))
+        scores = blank(len(weights), self.sample.size, self.members.width, device=self.sample.device)
+        for rows, values in self.scores_in_chunks(weights):
+            if rows is ALL:
+                return values
             scores[:, rows] = values
         return scores
 
-    def scores_in_chunks(self, coefficients: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Any number of heads' scores, a few rows at a time."""
-        pieces = chunks(self.sample.size, self.values_per_row + 2 * len(coefficients) * self.members.width)
-        for rows in pieces if len(pieces) > 1 else [ALL]:
-            yield rows, self.features(rows).scores(coefficients)
+    def _scores_with_gradients(self, coefficients: Tensor) -> Tensor:
+        if self._cached_features is not None:
+            return self._cached_features.scores(coefficients)
+        # Recomputing each chunk's features in the backward pass saves a float64 copy of all rows.
+        from torch.utils.checkpoint import checkpoint
+
+        def piece(coefficients: Tensor, rows: slice) -> Tensor:
+            return self.features(rows).scores(coefficients)
+
+        pieces = chunks(self.sample.size, self.members.values_per_row)
+        return torch.cat([checkpoint(piece, coefficients, rows, use_reentrant=False) for rows in pieces], 1)
+
+    def scores_in_chunks(self, weights: Array | Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Any number of heads' scores, a few rows at a time. The caller may overwrite them."""
+        pieces = chunks(self.sample.size, self.members.values_per_row + 2 * len(weights) * self.members.width)
+        if (alone := self._backbones_alone(weights)) is not None:
+            return ((rows, self._rows().preds[rows].transpose(0, 1)[alone].double()) for rows in pieces)
+        coefficients = self.coefficients(weights)
+        return ((rows, self.features(rows).scores(coefficients)) for rows in pieces)
+
+    def _backbones_alone(self, weights: Array | Tensor) -> list[int] | None:
+        if isinstance(weights, Tensor) or not np.count_nonzero(weights) == len(weights) == (weights == 1).sum():
+            return None
+        alone = weights.argmax(1).tolist()
+        return alone if max(alone) < len(self.members.backbones) else None
 
     def cutoffs(self, scores: Tensor) -> Tensor:
         """Each head's cut-off. With `positive_rate` it lies between two scores, or is NaN if ties forbid the rate."""
@@ -201,23 +209,35 @@ class Problem:
     def row_errors(self, outputs: Tensor) -> Tensor:
         return row_errors(outputs, self.outcomes, self.head, self.options.loss)
 
-    @cached_property
-    def _cost_of_ones(self) -> tuple[Tensor, Tensor]:
-        """What a binary decision of 1 adds to the summed error in each row, and that sum with none."""
-        errors = self.row_errors(self.loading.new_tensor([0, 1])[:, None, None])
-        for_zero, for_one = errors if self.sample.weight is None else errors * self.sample.weight
-        return for_one - for_zero, for_zero.sum()
-
     def evaluate_outputs(self, outputs: Tensor) -> Evaluation:
-        if self.head.output == "decision" and self.members.width == 1:
-            costs, base = self._cost_of_ones
-            error = (outputs[..., 0] @ costs + base).clamp(min=0) / self.sample.total
-        else:
-            error = self.sample.mean(self.row_errors(outputs))
-        return Evaluation(error, self.parts, [part.compare(outputs) for part in self.parts])
+        error = summed_errors(outputs, self.outcomes, self.sample.weight, self.head, self.options.loss)
+        return Evaluation(error / self.sample.total, self.parts, [part.compare(outputs) for part in self.parts])
+
+    def statistic_sums(self, outputs: Tensor, outcomes: Tensor, rows: Rows) -> list[Tensor]:
+        """Each part's additive sums of its statistic's terms, which lie along the first axis."""
+        terms = [(part.cells, statistic_terms(part, outputs, outcomes)) for part in self.parts]
+        return [torch.stack([cells.accumulate(term, rows) for term in own]) for cells, own in terms]
+
+    def evaluate_totals(self, error: Tensor, *tables: Tensor) -> Evaluation:
+        """From the error and the `statistic_sums`, added up over all the rows."""
+        comparisons = [self.compare_sums(p, *p.cells.finish(t)) for p, t in zip(self.parts, tables, strict=True)]
+        return Evaluation(error / self.sample.total, self.parts, comparisons)
+
+    def _evaluate_in_chunks(self, weights: Array, cutoffs: Tensor) -> Evaluation:
+        def sums(rows: slice, scores: Tensor) -> list[Tensor]:
+            outputs, outcomes = finish_in_place(scores, self.head.output, cutoffs), self.sample.outcomes(rows)
+            error = summed_errors(outputs, outcomes, self.sample.weights(rows), self.head, self.options.loss)
+            return [error, *self.statistic_sums(outputs, outcomes, rows)]
+
+        return self.evaluate_totals(*add_up(starmap(sums, self.scores_in_chunks(weights))))
 
     @cached_property
     def _linear_sums(self) -> dict[int, Tensor]:
+        if not self.is_summable:
+            every = [part.cells for part in self.parts if part.notion.is_prediction]
+            pieces = chunks(self.sample.size, self.members.values_per_row)
+            found = add_up([feature_columns(cells, self.features(rows), rows) for cells in every] for rows in pieces)
+            return {id(cells): finish_features(cells, s, self.members) for cells, s in zip(every, found, strict=True)}
         return {
             id(cells): finish_features(cells, sums, self.members)
             for part, held in zip(self.parts, self.moments.parts, strict=True)
@@ -280,18 +300,26 @@ class Problem:
     def measure(self, weights: Array, cutoffs: Array | None = None, *, bound: Bound | None = None) -> Points:
         """The real error and gap of `(heads, members)` weights."""
 
+        if cutoffs is None and self.head.positive_rate is None:
+            cutoffs = np.full(len(weights), self.head.threshold)
+        by_chunks = cutoffs is not None and self.adds_over_rows
+
         def columns(batch: slice) -> dict[str, Array]:
             if self.is_summable:
                 return self.evaluate_sums(weights[batch]).columns(bound)
-            outputs, used = self.outputs(weights[batch], None if cutoffs is None else cutoffs[batch])
-            found = self.evaluate_outputs(outputs).columns(bound)
+            used = None if cutoffs is None else self.loading.new_tensor(cutoffs[batch])
+            if used is not None and by_chunks:
+                evaluation = self._evaluate_in_chunks(weights[batch], used[:, None, None])
+            else:
+                outputs, used = self.outputs(weights[batch], used)
+                evaluation = self.evaluate_outputs(outputs)
             # A head that cannot hold the positive rate is no candidate, however fair.
-            unheld = 0 * to_array(used)
+            found, unheld = evaluation.columns(bound), 0 * to_array(used)
             return {name: values if name == "error" else values + unheld for name, values in found.items()} | {
                 "cutoff": to_array(used)
             }
 
-        return self.points(weights, self.in_batches(columns, len(weights)))
+        return self.points(weights, self.in_batches(columns, len(weights), on_rows=False if by_chunks else None))
 
     def points(self, weights: Array, columns: dict[str, Array]) -> Points:
         defaults = {"lambda": math.nan, "converged": True, "cutoff": self.head.threshold}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -159,7 +159,7 @@ class SumStore:
             terms = [term for term, attributes in enumerate(found) for _ in attributes]
             self._outlines = list(map(_Outline.of, parts, terms))
         basis, members, inputs = self._members(data, sample, found[0])
-        moments = Moments.of(members, inputs, sample, parts, all_grams=True)
+        moments = Moments.of(members, partial(members.features, inputs), sample, parts, all_grams=True)
         sums = []
         for part, held in zip(parts, moments.parts, strict=True):
             assert held.grams is not None
