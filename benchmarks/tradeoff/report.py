@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from statistics import fmean
 
 from benchmarks.tradeoff import results
@@ -14,6 +15,7 @@ from benchmarks.tradeoff.results import Result
 
 CellResults = dict[Method, dict[int, Result]]  # by method, then by split
 
+_PARTS_OF_PRICE = ("price", "added_error", "excess", "chance_excess")
 _LEGEND = f"""\
 The price is the test error, plus any excess of the test gap over the goal (among groups with
 {MIN_GROUP_ROWS} test rows or more), averaged over the goals {GOALS}, less the best backbone's error.
@@ -30,7 +32,7 @@ def render(cells: Sequence[Cell], num_splits: int, *, details: bool = False) -> 
     for title, regression in [("Decisions", False), ("Regression", True)]:
         part = {cell: found for cell, found in stored.items() if found and cell.regression == regression}
         if part:
-            sections += [f"## {title}", _price_table(part), _lost_count(part), _peer_table(part)]
+            sections += [f"## {title}", _price_table(part), _lost_count(part), _peer_table(part), _breakdown_table(part)]
     sections += ["## Runs and caps", _run_table(stored)]
     if details:
         sections += ["## Test error / test gap", _detail_table(stored)]
@@ -54,8 +56,9 @@ def _constant_prices(found: CellResults) -> dict[int, float]:
     return {seed: result.constant_price for runs in found.values() for seed, result in runs.items()}
 
 
-def _against_best_peer(found: CellResults) -> tuple[Method, Comparison] | None:
-    pairs = [(peer, compare(_prices(found, OURS), _prices(found, peer))) for peer in FROZEN_MODEL_PEERS]
+def _against_best_peer(found: CellResults, method: Method = OURS) -> tuple[Method, Comparison] | None:
+    rivals = [other for other in (OURS, *FROZEN_MODEL_PEERS) if other.family != method.family]
+    pairs = [(peer, compare(_prices(found, method), _prices(found, peer))) for peer in rivals]
     compared = [(peer, comparison) for peer, comparison in pairs if comparison]
     return max(compared, key=lambda pair: pair[1].difference, default=None)
 
@@ -105,6 +108,19 @@ def _peer_table(stored: dict[Cell, CellResults]) -> str:
             counts = [len(shared), sum(c.won for c in shared), sum(c.lost for c in shared)]
             rows.append([name, f"{their_price:.4f}", f"{our_price:.4f}", saving, *map(str, counts)])
     return _table(["Against", "Their mean price", "Ours", "Ours is lower by", "Cells", "Won", "Lost"], rows)
+
+
+def _breakdown_table(stored: dict[Cell, CellResults]) -> str:
+    """Only cells that hold the same methods are averaged together."""
+    rows = []
+    for kind in dict.fromkeys((cell.grouping, cell.access) for cell in stored):
+        cells = [found for cell, found in stored.items() if (cell.grouping, cell.access) == kind]
+        for method in (OURS, *FROZEN_MODEL_PEERS):
+            if runs := [run for found in cells for run in found.get(method, {}).values()]:
+                means = [_mean(map(attrgetter(name), runs)) for name in _PARTS_OF_PRICE]
+                verdicts = [best[1].lost for found in cells if (best := _against_best_peer(found, method))]
+                rows.append([" ".join(kind), method.name, *means, f"{sum(verdicts)} of {len(verdicts)}"])
+    return _table(["Cells", "Method", "Price", "Added error", "Excess", "Excess by chance", "Lost"], rows)
 
 
 def _run_table(stored: dict[Cell, CellResults]) -> str:
