@@ -6,12 +6,13 @@ from torch import Tensor
 
 BLOCK = 512
 _PANEL = 16
+_FEW_PRODUCTS = 1 << 18
 
 
 def products(left: Tensor, right: Tensor) -> Tensor:
     """`left.T @ right`. BLAS spreads thin matrices over threads only when they come as a batch of blocks."""
-    whole = len(left) // BLOCK * BLOCK
-    if whole < 8 * BLOCK or left.shape[1] * right.shape[1] > 128**2:
+    whole, entries = len(left) // BLOCK * BLOCK, left.shape[1] * right.shape[1]
+    if whole < 8 * BLOCK or whole * entries < _FEW_PRODUCTS or entries > 128**2:
         return left.T @ right
     blocks = left[:whole].unflatten(0, (-1, BLOCK)).mT @ right[:whole].unflatten(0, (-1, BLOCK))
     return blocks.sum(0) if whole == len(left) else blocks.sum(0).addmm(left[whole:].T, right[whole:])

@@ -19,7 +19,7 @@ Array = NDArray[Any]
 
 
 def to_array(values: Tensor) -> Array:
-    return values.detach().cpu().numpy()
+    return values.numpy(force=True)
 
 
 @dataclass(frozen=True)
