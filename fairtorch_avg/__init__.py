@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from .training.datamodule import CalibrationDataModule
     from .training.module import FairAveragingModule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Loaded on first use, so that serving a head needs torch alone.
 _LAZY = {
