@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..sample import take
 from .part import Part
 
 _BLOCK_ENTRIES = 1 << 22
@@ -30,6 +31,10 @@ class Entries:
         self.share = weight[self.row, slot] / part.cells.mass.flatten()[self.cell]
         self.shape = placement.shape
         self.size = part.cells.mass.numel()
+        # Once in order of stratum, each place has the same stratum whatever the values.
+        self.first_cell = torch.repeat_interleave((self.cell // self.shape[-1]).bincount()) * self.shape[-1]
+        self.opens = self.first_cell.diff(prepend=self.cell.new_full((1,), -1)) != 0
+        self.stratum_start, _ = _runs(self.opens)
 
 
 class Ranks:
@@ -38,15 +43,13 @@ class Ranks:
     def __init__(self, entries: Entries, values: Tensor) -> None:
         self.entries = entries
         self.groups = entries.shape[-1]
-        order = values.detach()[entries.row].argsort()
+        values = take(values, entries.row)
+        order = _order(values.detach())
         if entries.size > self.groups:
-            order = order[(entries.cell[order] // self.groups).argsort(stable=True)]
-        self.values, self.cell, self.share = values[entries.row[order]], entries.cell[order], entries.share[order]
-        stratum = self.cell // self.groups
-        self.group = self.cell - stratum * self.groups
-        opens = stratum.diff(prepend=stratum.new_full((1,), -1)) != 0
-        self.stratum_start, _ = _runs(opens)
-        self.tie_start, self.tie_stop = _runs(opens | (self.values != self.values.roll(1)))
+            order = take(order, (take(entries.cell, order) // self.groups).argsort(stable=True))
+        self.values, self.cell, self.share = (take(column, order) for column in (values, entries.cell, entries.share))
+        self.group = self.cell - entries.first_cell
+        self.tie_start, self.tie_stop = _runs(entries.opens | (self.values != self.values.roll(1)))
 
     def leads(self) -> Iterator[tuple[Tensor, Tensor]]:
         """How far each entry's own group leads each group in the share of weight below its value, and up to it.
@@ -66,13 +69,14 @@ class Ranks:
     def _levels(self, block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         inside = self.group == block[:, None]
         running = torch.nn.functional.pad((self.share * inside).cumsum(1), (1, 0))
-        base = running[:, self.stratum_start]
-        return inside, running[:, self.tie_start] - base, running[:, self.tie_stop] - base
+        places = self.entries.stratum_start, self.tie_start, self.tie_stop
+        base, below, upto = (running.gather(1, place.expand_as(inside)) for place in places)
+        return inside, below.sub_(base), upto.sub_(base)
 
     def by_cell(self, values: Tensor, reduce: str) -> Tensor:
         """Reduce `(some groups, entries)` values over each cell's entries."""
         table = values.new_zeros(len(values), self.entries.size)
-        return table.scatter_reduce(1, self.cell.expand_as(values), values, reduce)
+        return table.scatter_reduce_(1, self.cell.expand_as(values), values, reduce)
 
     def square(self, blocks: list[Tensor]) -> Tensor:
         """Join the results of `by_cell` into `(labels, strata, groups, groups)`."""
@@ -81,8 +85,14 @@ class Ranks:
 
 def _runs(opens: Tensor) -> tuple[Tensor, Tensor]:
     """Where each position's run starts and stops, given the positions that open one."""
-    starts, run = opens.nonzero()[:, 0], opens.cumsum(0) - 1
-    return starts[run], torch.cat([starts[1:], starts.new_full((1,), len(opens))])[run]
+    starts, run = opens.nonzero()[:, 0], opens.cumsum(0).sub_(1)
+    return take(starts, run), take(torch.cat([starts[1:], starts.new_full((1,), len(opens))]), run)
+
+
+def _order(values: Tensor) -> Tensor:
+    """Torch sorts integers up to five times as fast. A float's bits rise with it once a negative one's are flipped."""
+    bits = values.double().view(torch.int64)
+    return torch.where(bits < 0, bits ^ torch.iinfo(torch.int64).max, bits).argsort()
 
 
 def wasserstein(entries: Entries, values: Tensor) -> Tensor:
@@ -92,7 +102,7 @@ def wasserstein(entries: Entries, values: Tensor) -> Tensor:
     gradient does not depend on the order in which the sort left them.
     """
     ranks = Ranks(entries, values)
-    centred = ranks.values - ranks.values.detach()[ranks.stratum_start]
+    centred = ranks.values - take(ranks.values.detach(), entries.stratum_start)
     blocks = []
     for below, upto in ranks.leads():
         mean_sign = (below + upto) / (below.abs() + upto.abs()).clamp(min=1e-13)
