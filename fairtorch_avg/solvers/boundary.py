@@ -13,6 +13,7 @@ from ..criteria.cells import divide
 from ..criteria.contrast import Means
 from ..criteria.part import Part
 from ..members import finish_scores
+from ..sample import rows_where, take
 from .confusion import statistic_terms
 from .cuts import LinearMeans
 from .moments import chunks
@@ -98,8 +99,8 @@ class Boundary:
             wanted = min(_BAND_ROWS / problem.sample.effective_rows, 0.5)
             while float(mean((near := distance < width).double())) < wanted:
                 width *= 2
-            rows = (near if weight is None else near & (weight > 0)).nonzero()[:, 0]
-            density = (1 - distance[rows] / width) / width
+            rows = rows_where(near if weight is None else near & (weight > 0))
+            density = (1 - take(distance, rows) / width) / width
         if classes == 1:
             winner, loser = (density.new_full((), side).expand(len(rows), 1) for side in (1, 0))
         else:

@@ -21,8 +21,10 @@ from .search import search
 _NEWTON_LEVELS = (0.7, 0.45, 0.25, 0.1, 0.0, 0.0)
 _MOST_MEMBERS = 48
 _SMALL_CELL = 2000  # rows
+_MOST_SEARCHED_SCORES = 200_000  # per head, since a search measures some six hundred heads
 _CLOSE_ENOUGH = 0.001
-_FEWEST_STEPS, _MOST_STEPS = 6, 30
+_ENOUGH_STEPS, _MOST_STEPS = 6, 30
+_STALL = 1e-4
 _DAMPING = 0.01
 _GIVE = 0.01
 _LONGEST_MOVE = 3  # band widths
@@ -122,12 +124,16 @@ class PluginRoute(Route):
 
     def _approach(self, weights: Array, bound: Bound) -> Points:
         lines: list[Points] = []
+        least = math.inf
         for step in range(_MOST_STEPS):
             # Measured means move by whole rows, so later steps are shorter and aim further inside the bound.
             margin = 0.01 * step * (1 / max(bound.value, 0.5) - 1 if bound.on_ratio else 1)
             lines.append(self._advance(weights, inside(bound, margin), max(0.9**step, 0.5)))
             weights = lines[-1].weights[-1]
-            if step + 1 >= _FEWEST_STEPS and any(self._useful(line).meets(bound) for line in lines):
+            useful = self._useful(lines[-1])
+            error = useful["error"][useful.shortfall(bound) <= 0].min(initial=math.inf)
+            stalled, least = least * (1 - _STALL) <= error < math.inf, min(least, error)
+            if stalled or (step + 1 >= _ENOUGH_STEPS and least < math.inf):
                 break
         return Points.join(*lines)
 
@@ -187,7 +193,7 @@ class PluginRoute(Route):
             found.append(self._along_the_line(bound, useful))
         if not met():
             found.append(self._approach(useful.best(bound).weights[0], bound))
-            if not self.coordinates.nonnegative and (not met() or self._has_small_cells()):
+            if not self.coordinates.nonnegative and (not met() or self._search_pays()):
                 found.append(search_along(self._principal_directions))
         if not met():
             found.append(search_along(self._towards_members()))
@@ -201,8 +207,10 @@ class PluginRoute(Route):
         nearest = better.take(np.argsort(better.shortfall(bound).clip(0))[min(1, len(better) - 1)])
         return self._lines.measure(start.weights[0], nearest.weights[0] - start.weights[0], steps=256)
 
-    def _has_small_cells(self) -> bool:
+    def _search_pays(self) -> bool:
         """Whether some rate moves in steps so coarse that derivatives may end far from the best head."""
+        if self.problem.sample.size * self.problem.members.width > _MOST_SEARCHED_SCORES:
+            return False
         smallest = min(float(part.marginal_cells.mass[:, 0, :, 0][part.included].min()) for part in self.problem.parts)
         return smallest * self.problem.sample.rows_per_weight < _SMALL_CELL
 
