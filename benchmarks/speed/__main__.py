@@ -11,6 +11,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         fronts.decisions,
+        fronts.distributions,
         fronts.closed_form,
         fronts.nonnegative,
         fronts.kernels,

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from benchmarks.speed.data import Array, Rows, generate
 from benchmarks.speed.timing import Race
-from fairtorch_avg import DemographicParity, EqualizedOdds, Kernel, fit_front
+from fairtorch_avg import DemographicParity, DistributionParity, EqualizedOdds, Kernel, fit_front
 
 LAMBDAS = np.logspace(-5, 2, 100)
 GOAL = 0.02
@@ -27,9 +28,11 @@ def decisions() -> Iterator[Race]:
 
     from benchmarks.tradeoff.peers.threshold_optimizer import GivenScores
 
-    def oxonfair(rows: Rows, notion: str) -> None:
+    def oxonfair(rows: Rows, notion: str, proxy: Array | None = None) -> None:
         scores = np.column_stack([1 - rows.preds[:, 0], rows.preds[:, 0]])
-        predictor = FairPredictor(lambda given: given, {"data": scores, "target": rows.target, "groups": rows.groups})
+        options = {} if proxy is None else {"inferred_groups": lambda _: np.column_stack([1 - proxy, proxy])}
+        data = {"data": scores, "target": rows.target, "groups": rows.groups}
+        predictor = FairPredictor(lambda given: given, data, **options)
         constraint = (
             group_metrics.demographic_parity if notion == "demographic_parity" else group_metrics.equalized_odds_max
         )
@@ -54,13 +57,33 @@ def decisions() -> Iterator[Race]:
             ("DP", "demographic_parity", DemographicParity()),
             ("EO", "equalized_odds", EqualizedOdds()),
         ]:
-            options = {"task": "binary", "output": "decision", "group_aware": True}
-            yield Race(
-                f"{name} decisions, {groups} groups, {size:,} rows",
-                partial(_fit_and_select, rows, criterion, {"max_gap": GOAL}, **options),
-                {peer: partial(run, rows, notion) for peer, run in peers.items()},
-                2,
-            )
+            title = f"{name} decisions, {groups} groups, {size:,} rows"
+            ours = partial(_fit_and_select, rows, criterion, {"max_gap": GOAL}, task="binary", output="decision")
+            others = {peer: partial(run, rows, notion) for peer, run in peers.items()}
+            yield Race(title, partial(ours, group_aware=True), others, 2)
+            if groups == 2:
+                proxy = expit(2 * np.random.default_rng(1).normal(2 * rows.groups - 1))
+                blind = {"OxonFair with inferred groups": partial(oxonfair, rows, notion, proxy)}
+                yield Race(f"{title}, blind", partial(ours, correctors=proxy), blind, 2)
+
+
+def distributions() -> Iterator[Race]:
+    import pandas as pd
+    from equipy.fairness import FairWasserstein
+
+    def ours(rows: Rows) -> None:
+        front = fit_front(*rows, DistributionParity("wasserstein"), task="regression", group_aware=True)
+        front.select(max_gap=GOAL)(rows.preds, rows.groups)
+
+    def equipy(rows: Rows) -> None:
+        calibrator, groups = FairWasserstein(), pd.DataFrame({"group": rows.groups})
+        calibrator.fit(rows.preds[:, 0], groups)
+        calibrator.transform(rows.preds[:, 0], groups)
+
+    for size, groups in [(22_000, 2), (22_000, 5), (200_000, 2)]:
+        rows = generate(size, groups=groups, regression=True)
+        title = f"Wasserstein front and its head's outputs, {groups} groups, {size:,} rows"
+        yield Race(title, partial(ours, rows), {"EquiPy for one point": partial(equipy, rows)}, 2)
 
 
 def _quadratic_forms(rows: Rows) -> tuple[Array, Array]:

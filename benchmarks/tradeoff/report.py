@@ -32,7 +32,13 @@ def render(cells: Sequence[Cell], num_splits: int, *, details: bool = False) -> 
     for title, regression in [("Decisions", False), ("Regression", True)]:
         part = {cell: found for cell, found in stored.items() if found and cell.regression == regression}
         if part:
-            sections += [f"## {title}", _price_table(part), _lost_count(part), _peer_table(part), _breakdown_table(part)]
+            sections += [
+                f"## {title}",
+                _price_table(part),
+                _lost_count(part),
+                _peer_table(part),
+                _breakdown_table(part),
+            ]
     sections += ["## Runs and caps", _run_table(stored)]
     if details:
         sections += ["## Test error / test gap", _detail_table(stored)]
