@@ -255,3 +255,23 @@ def test_an_unfinished_solve_says_so_and_still_meets_its_goal(monkeypatch):
     with pytest.warns(FairnessWarning, match="did not converge"):
         head = fit(data).select(max_gap=0.1)
     assert distances(outputs_of(head, data), data.groups) <= 0.1
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_peak_hides_between_calibration_rows(seed):
+    data = world("binary", 120, 3, backbones=1, seed=seed)
+    weight = np.random.default_rng(seed).integers(0, 4, 120) * 30
+    head = fit(data, output="score", sample_weight=weight, min_group_size=1).select(max_gap=0.1)
+    for group in range(3):
+        inside = (data.groups == group) & (weight > 0)
+        seen, between = outputs_of(head, data)[inside], np.linspace(*np.sort(data.preds[inside], 0)[[0, -1]], 5000)
+        assert np.ptp(head(between, np.full(5000, group)).numpy()) < 1.05 * np.ptp(seen)
+
+
+def test_a_lightly_weighted_group_is_fitted_as_finely_as_its_rows_allow():
+    data = skewed(2000)
+    weight = np.where(data.groups == 0, 0.005, 1.0)
+    plain, weighted = (fit(data, sample_weight=given).select(max_gap=0.05) for given in (None, weight))
+    errors = [np.average((outputs_of(head, data) - data.target) ** 2, weights=weight) for head in (plain, weighted)]
+    assert len(weighted.members) > 0.8 * len(plain.members)
+    assert errors[1] < errors[0]

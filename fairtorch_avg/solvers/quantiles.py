@@ -10,6 +10,7 @@ from torch import Tensor
 from ..criteria import DistributionParity
 from ..criteria.ranks import Entries
 from ..ramps import Ramps
+from ..sample import rows_per_weight
 from .coordinates import Coordinates
 from .points import Array, to_array
 from .problem import Problem
@@ -17,8 +18,7 @@ from .problem import Problem
 _MOST_RAMPS = 1000
 _MOST_PIECES = 20
 _ROWS_PER_PIECE = 4
-_STEP_ROWS = 0.3
-_LATTICE = 4096
+_LATTICE, _NARROWEST_RAMP = 4096, 4
 _TIED = 1e-4  # of the span between the constants
 
 
@@ -39,9 +39,8 @@ class Quantiles:
         return np.stack(sums, 1) / (stops - starts)[:, None]
 
     def at(self, levels: Array) -> Array:
-        """The scores at these shares, interpolated between rows."""
-        starts, stops = ((levels + side / self.rows).clip(0, 1) for side in (-0.5, 0.5))
-        return self.means(self.scores[:, None] - self.scores[0], starts, stops)[:, 0] + float(self.scores[0])
+        """The scores of the rows that hold these shares."""
+        return to_array(self.scores)[np.searchsorted(self._levels[1:-1], levels.round(12) + 1e-13)]
 
 
 def group_quantiles(problem: Problem, weights: Array) -> list[Quantiles]:
@@ -49,9 +48,14 @@ def group_quantiles(problem: Problem, weights: Array) -> list[Quantiles]:
     (part,) = problem.parts
     entries = Entries(part)
     scores = problem.scores(weights[None])[0, entries.row, 0]
-    rows = (part.cells.mass.flatten() * problem.sample.rows_per_weight).tolist()
-    inside = ((group, entries.cell == group) for group in part.included[0].nonzero()[:, 0].tolist())
-    return [Quantiles(group, scores[own], entries.share[own], rows[group]) for group, own in inside]
+    whole, masses = problem.sample.weight_sums[2], part.cells.mass.flatten().tolist()
+    found = []
+    for group in part.included[0].nonzero()[:, 0].tolist():
+        own, mass = entries.cell == group, masses[group]
+        shares = entries.share[own]
+        rows = mass * rows_per_weight(mass, float((mass * shares).square().sum()), whole)
+        found.append(Quantiles(group, scores[own], shares, rows))
+    return found
 
 
 def ramps_suit(problem: Problem) -> bool:
@@ -82,20 +86,26 @@ def lay_ramps(problem: Problem) -> Ramps:
 
 
 def _knot_levels(rows: float, allowed: int) -> Array:
-    """The inner knots' quantiles, which fall between rows of the smallest group."""
+    """The inner knots' quantiles: pairs of neighbouring rows of the smallest group."""
     rows = round(rows, 6)  # a sum of weights
     pieces = max(min(int(rows / _ROWS_PER_PIECE), int(4.5 * rows**0.2), _MOST_PIECES, allowed // 2), 1)
     between = np.round(np.arange(1, pieces) / pieces * rows)
     # A sample's quantile function is a staircase, which the other groups can match only with steps of their own.
-    return np.concatenate([between - _STEP_ROWS, between + _STEP_ROWS]) / rows
+    return np.concatenate([between - 0.5, between + 0.5]) / rows
 
 
 def _knots(group: Quantiles, levels: Array, low: float, span: float) -> tuple[float, ...]:
-    """On a lattice, so that no ramp is steep enough to magnify rounding and no knot is a row's own score."""
+    """Each knot is next to a row, which pins its output: a knot between rows could spike unseen.
+
+    They lie on a lattice, so that no ramp is steep enough to magnify rounding and no knot is a row's own score.
+    """
     ends = to_array(group.scores[[0, -1]])
     if np.ptp(ends) <= _TIED * span:
         return ()  # its rows say nothing of a slope, and a line through them would fling other scores far off
     spacing = span * 2.0 ** math.floor(math.log2(np.ptp(ends) / span / _LATTICE))
-    nodes = np.round((np.append(ends, group.at(levels)) - low) / spacing)
-    nodes[:2] += (-1, 1)
-    return tuple(np.unique(low + spacing * nodes).tolist())
+    first, last, *inner = np.round((np.append(ends, np.sort(group.at(levels))) - low) / spacing)
+    nodes = [first - 1]
+    for node in inner:
+        if nodes[-1] + _NARROWEST_RAMP <= node <= last - _NARROWEST_RAMP:
+            nodes.append(node)
+    return tuple(float(low + spacing * node) for node in (*nodes, last + 1))

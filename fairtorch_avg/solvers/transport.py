@@ -48,7 +48,7 @@ def _bend(problem: Problem, ramps: Ramps, group: Quantiles, bands: int, slots: i
     features = problem.loading[own].abs().argmax(1)
     sums = to_array(problem.moments.gram[features]) / problem.sample.total
     products = sums[:, to_array(features)]
-    ridge = (np.arange(len(own)) > 1) * _RAMP_RIDGE / problem.sample.effective_rows
+    ridge = (np.arange(len(own)) > 1) * _RAMP_RIDGE * products[0, 0] / group.rows
     root = np.linalg.cholesky(products + np.diag(ridge))
     # Groups with fewer knots are filled up with coordinates that do nothing.
     fill = np.eye(slots, len(own))
