@@ -212,8 +212,14 @@ class FairAveragingHead(nn.Module):
         return members.features(values).scores(self.weights.to(device)[None] @ members.loading.to(device))[0]
 
     def _returned(self, values: Tensor, dtype: torch.dtype, inputs: Any) -> Tensor:
-        values = (values.squeeze(-1) if values.shape[-1] == 1 else values).to(dtype=dtype)
-        return values.to(inputs.device) if isinstance(inputs, Tensor) and inputs.is_mps else values
+        values = values.squeeze(-1) if values.shape[-1] == 1 else values
+        if isinstance(inputs, Tensor) and inputs.is_mps:
+            return values.to(dtype=dtype).to(inputs.device)
+        return (
+            values
+            if dtype is torch.float32 and self._fitted().layout.members.outgrow_float32
+            else values.to(dtype=dtype)
+        )
 
     def score(self, inputs: Any, groups: Any = None, *, correctors: Any = None) -> Tensor:
         """The linear combination of the members, before any clipping or cut-off."""

@@ -12,6 +12,8 @@ from torch import Tensor
 from .ramps import Ramps, own_ramps
 from .sample import ALL, Rows, take
 
+_FARTHEST_FLOAT32 = 250  # spans between the constants, each of four standard deviations
+
 
 class MemberInputs(NamedTuple):
     """`preds` is `(n, backbones, width)`, `correctors` `(n, J)` and `indicators` `(n, groups)`."""
@@ -97,6 +99,11 @@ class Members:
     @property
     def origin(self) -> float:
         return self.low if self.width == 1 else 1 / self.width
+
+    @property
+    def outgrow_float32(self) -> bool:
+        """Whether the target lies so far from zero, for its spread, that rounding the outputs would move a gap."""
+        return abs(self.low) > _FARTHEST_FLOAT32 * (self.high - self.low)
 
     @cached_property
     def names(self) -> tuple[str, ...]:

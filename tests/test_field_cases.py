@@ -234,3 +234,15 @@ def test_a_validation_loader_may_order_its_columns_otherwise(keep_rows):
         return float(trainer.callback_metrics["validation/gap"])
 
     assert gap(-1) == gap(1)
+
+
+@pytest.mark.filterwarnings("ignore::fairtorch_avg.FairnessWarning")
+@pytest.mark.parametrize(("offset", "dtype"), [(100, torch.float32), (1e6, torch.float64)])
+def test_float32_backbones_far_from_zero_meet_the_goal_on_the_returned_outputs(offset, dtype):
+    rng = np.random.default_rng(0)
+    groups = rng.integers(2, size=500)
+    preds = (offset + groups + rng.normal(size=(3, 500))).T.astype(np.float32)
+    front = fit_front(preds[:, :2], preds.mean(1), groups, DemographicParity(), task="regression", group_aware=True)
+    outputs = front.select(max_gap=0.05)(preds[:, :2], groups)
+    assert outputs.dtype == dtype
+    assert abs(outputs.double()[groups == 0].mean() - outputs.double()[groups == 1].mean()) <= 0.05 + 1e-6
