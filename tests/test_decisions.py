@@ -163,3 +163,26 @@ def test_a_hundred_classes():
     decisions = front.select(max_gap=goal)(data.preds, data.groups).numpy()
     assert gap_of("DemographicParity", np.eye(100)[decisions], data) <= goal
     assert np.mean(decisions != data.target) < frame["error"].min() + 0.02
+
+
+@pytest.mark.parametrize("criterion", [DemographicParity(), EqualizedOdds()])
+def test_cutoffs_are_found_where_least_squares_decides_nothing(criterion):
+    rng = np.random.default_rng(0)
+    percentile, groups = rng.random((3000, 1)), rng.integers(2, size=3000)
+    target = rng.random(3000) < np.where(percentile[:, 0] > 0.87, 0.9, 0.02)
+    assert np.polyval(np.polyfit(percentile[:, 0], target, 1), 1) < 0.5
+    front = fit_front(percentile, target, groups, criterion, task="binary", **AWARE)
+    one_cutoff = np.mean((percentile[:, 0] > 0.87) != target)
+    assert front.to_frame()["error"].min() <= one_cutoff + 1e-3
+    for goal in (0.1, 0.5):
+        assert np.mean(front.select(max_gap=goal)(percentile, groups).numpy() != target) <= one_cutoff + 1e-3
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_blind_head_is_as_good_as_the_best_single_cutoff(seed):
+    data = world(rows=400, backbones=1, seed=seed)
+    options = data.preds[:, 0] > np.sort(data.preds[:, 0])[:, None]
+    rates = [options[:, (data.groups == group) & (data.target == 1)].mean(1) for group in (0, 1)]
+    best = (options != data.target).mean(1)[np.abs(rates[0] - rates[1]) < 0.02].min()
+    head = data.fit(EqualOpportunity(), output="decision").select(max_gap=0.02, allow_trivial=True)
+    assert np.mean(head(data.preds).numpy() != data.target) <= best + 0.0051

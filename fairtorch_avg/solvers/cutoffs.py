@@ -18,7 +18,6 @@ from .windows import Windows
 
 # By the number of rates that each group must match.
 _CUTS = {1: 2048, 2: 1024}
-_GOAL_WIDTHS = {1: [256], 2: [8]}
 _FRONT_WIDTHS = {1: [1, *range(8, 385, 8)], 2: [1, *range(2, 25, 2)]}
 # How much of the mean backbone's ranking a group keeps. Less gives the worse ROC curves that equal odds can need.
 _TILTS = (1, 3, 0.5, 0.3, 0.2, 0.14, 0.1, 0.07, 0.05, 0.03, 0.015)
@@ -97,22 +96,25 @@ class GroupCutoffs:
         cases = problem.confusion.labels[rows].add(scores[rows] > problem.head.threshold, alpha=2)
         return to_array(tally(cases, None if weight is None else weight[rows], 4))
 
-    def front(self, widest: float) -> list[Points]:
-        """The cheapest cut-offs for evenly spaced gaps up to `widest`."""
-        return self._measured(self._by_gap.cheapest(widest, _FRONT_WIDTHS[self._axes]))
+    def front(self) -> Points:
+        """The cheapest cut-offs of all, and those for evenly spaced gaps below theirs."""
+        free = self._by_gap.unbounded()
+        widest = self._by_gap.spread(free[0])
+        narrower = self._by_gap.cheapest(widest, _FRONT_WIDTHS[self._axes]) if widest > 0 else free[:0]
+        return self._measured(np.vstack([narrower, free]))
 
     def within(self, bound: Bound) -> list[Points]:
         """The cheapest cut-offs that meet the bound, if any do."""
         windows, side = self._by_gap, min(bound.value, 2)
         if bound.on_ratio:
             favorable = self._rates if self.problem.parts[0].favorable_label else 1 - self._rates
-            windows = Windows(self._costs, np.log(favorable.clip(_LOWEST_RATE)), self._placed)
+            # A rate of zero gives a ratio of zero or none at all.
+            costs = np.where(((favorable <= 0) & self._placed[..., None]).any(0), 1, self._costs)
+            windows = Windows(costs, np.log(favorable.clip(_LOWEST_RATE)), self._placed)
             side = -math.log(max(bound.value, _LOWEST_RATE))
-        return self._measured(windows.cheapest(side, _GOAL_WIDTHS[self._axes])) if side > 0 else []
+        return [self._measured(options)] if side > 0 and len(options := windows.within(side)) else []
 
-    def _measured(self, options: Array) -> list[Points]:
-        if not len(options):
-            return []
+    def _measured(self, options: Array) -> Points:
         problem, positives = self.problem, self._positives
         above = positives[:, range(options.shape[1]), options]
         counts = np.concatenate([positives[:, None, :, -1] - above, above]).transpose(1, 2, 0)
@@ -120,7 +122,7 @@ class GroupCutoffs:
         if problem.parts[0].label is not None:
             table = table * np.tile(np.eye(2), 2)[:, None, None]
         tables = (torch.as_tensor(t, device=problem.sample.device) for t in (counts.sum(1) + self._ungrouped, table))
-        return [problem.points(self._weights(options), problem.confusion.evaluate(*tables).columns())]
+        return problem.points(self._weights(options), problem.confusion.evaluate(*tables).columns())
 
     def _weights(self, options: Array) -> Array:
         groups, size = options.shape[1], _CUTS[self._axes]

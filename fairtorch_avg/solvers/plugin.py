@@ -151,12 +151,12 @@ class PluginRoute(Route):
 
     def _trace(self, start: float) -> list[Points]:
         """Heads from the stack, whose gap is `start`, towards parity."""
-        if self._cutoffs and start > 0 and (found := self._cutoffs.front(start)):
-            return found
+        if self._cutoffs:
+            return [self._cutoffs.front()]
         if self._is_a_line(self._contrasts):
             direction = self._directions[0] * math.sqrt(self.problem.target_variance)
             return [self._lines.measure(self._stack, direction, (-0.99, 0.99), 1024)]
-        found = []
+        found: list[Points] = []
         for level in _NEWTON_LEVELS if len(self._axes) else ():
             found.append(self._advance(found[-1].weights[-1] if found else self._stack, Bound(level * start)))
         return found
@@ -191,13 +191,24 @@ class PluginRoute(Route):
         useful = self._useful(seen)
         if self._is_a_line(self._axes):
             found.append(self._along_the_line(bound, useful))
-        if not met():
-            found.append(self._approach(useful.best(bound).weights[0], bound))
-            if not self.coordinates.nonnegative and (not met() or self._search_pays()):
-                found.append(search_along(self._principal_directions))
+        if met():
+            return found
+        found.append(self._approach(useful.best(bound).weights[0], bound))
+        if met() and not self._search_pays():
+            return found
+        if not self.coordinates.nonnegative:
+            found.append(search_along(self._principal_directions))
         if not met():
             found.append(search_along(self._towards_members()))
-        return found
+        return [*found, *self._shifted_stack()]
+
+    def _shifted_stack(self) -> list[Points]:
+        """The stack at every cut-off. Its far ends are often fair, and a local search seldom gets there."""
+        members = self.problem.members
+        if not self._lines.is_exact or not members.constants or self.coordinates.nonnegative:
+            return []
+        low, high = np.eye(2, len(self._stack), len(members.backbones))
+        return [self._lines.measure(self._stack, high - low, (-0.5, 0.5), 2048)]
 
     def _along_the_line(self, bound: Bound, useful: Points) -> Points:
         start = useful.best(bound)

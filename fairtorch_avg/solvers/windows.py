@@ -13,6 +13,8 @@ _COST_STEPS = 2**32  # rounding makes equal costs tie, whatever the order of the
 _OPTION_BITS = 16
 _EMPTY = 1 << 54
 _FIRST_SLACK = _COST_STEPS // 128
+_CLOSE_ENOUGH = _COST_STEPS // 2000
+_CELLS_ACROSS = {1: (256, 4096), 2: (8, 64)}
 _MOST_CELLS = 1 << 22
 _LONGEST_SIDE = {1: 1 << 14, 2: 400}
 
@@ -27,6 +29,28 @@ class Windows:
         self._positions, self._placed = positions, placed
         self._costs = np.rint(costs * _COST_STEPS).astype(np.int64)
         self._costs -= self._costs.min(1, keepdims=True)
+
+    def unbounded(self) -> Array:
+        """`(1, groups)`: each group's cheapest option."""
+        return self._costs.argmin(1)[None]
+
+    def spread(self, options: Array) -> float:
+        """The side of the smallest window around one option per group."""
+        positions = self._positions[:, range(len(options)), options]
+        return max(float(np.ptp(along[placed])) for along, placed in zip(positions, self._placed, strict=True))
+
+    def within(self, side: float) -> Array:
+        """`(1, groups)`: the cheapest options in a window of that side, as far as its cells can tell; or none."""
+        found, groups = np.zeros((0, len(self._costs)), np.int64), range(len(self._costs))
+        for cells in _CELLS_ACROSS[len(self._placed)]:
+            # A window of that many cells is small enough, and one with another cell holds all that is.
+            tried = self.cheapest(side * (cells + 1) / cells, [cells, cells + 1])
+            fitting = np.vstack([found, *(options for options in tried if self.spread(options) <= side)])
+            costs = self._costs[groups, fitting].sum(1)
+            found = fitting[np.argsort(costs, kind="stable")[:1]]
+            if len(tried) and len(found) and costs.min() <= self._costs[groups, tried[-1]].sum() + _CLOSE_ENOUGH:
+                break
+        return found
 
     def cheapest(self, side: float, widths: Sequence[int]) -> Array:
         """`(windows, groups)`: the options for square windows of rising `widths`, in cells. The last has that `side`.
