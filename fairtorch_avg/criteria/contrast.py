@@ -96,6 +96,10 @@ class Distances:
         """The mean over pairs and strata, summed over columns. What cannot be compared adds nothing."""
         return (self.scope.penalty_weights * power(self.differences, self.exponent)).sum((-4, -3, -2, -1))
 
+    def residuals(self) -> Tensor:
+        """`(..., terms)`, linear in the differences, whose squares sum to the squared penalty."""
+        return (self.scope.penalty_weights.sqrt() * self.differences).flatten(-4)
+
     def _widest(self, values: Tensor) -> Tensor:
         """`(..., labels, K)`: the mean over strata of the largest value among pairs."""
         weighted = self.scope.gap_weights * values
@@ -126,10 +130,6 @@ class Means(Distances):
         first, second = pairs(means)
         super().__init__(first - second, scope, exponent)
         self.means, self.favorable = means, favorable
-
-    def residuals(self) -> Tensor:
-        """`(..., terms)`, linear in the means, whose squares sum to the squared penalty."""
-        return (self.scope.penalty_weights.sqrt() * self.differences).flatten(-4)
 
     def _favorable_means(self, means: Tensor) -> Tensor:
         if self.favorable is not None and means.shape[-1] > 1:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .general import GeneralRoute, SmoothedRoute
+from .general import GeneralRoute
 from .mistreatment import MistreatmentRoute
 from .moments import compares_squared_error
 from .plugin import PluginRoute
@@ -14,9 +14,7 @@ from .transport import TransportRoute
 
 def choose_route(problem: Problem) -> Route:
     parts = problem.parts
-    if problem.options.solver == "smoothed":
-        return SmoothedRoute(problem)
-    if problem.head.output == "decision":
+    if problem.head.output == "decision" and problem.options.solver != "smoothed":
         return PluginRoute(problem)
     if problem.members.ramps is not None:
         return TransportRoute(problem)

@@ -35,6 +35,11 @@ class Evaluation:
             [p.coefficient * c.penalty() for p, c in zip(self.parts, self.comparisons, strict=True)]
         ).sum(0)
 
+    def residuals(self) -> Tensor:
+        """`(heads, terms)`, whose squares sum to the unfairness if every exponent is 2."""
+        pairs = zip(self.parts, self.comparisons, strict=True)
+        return torch.cat([math.sqrt(p.coefficient) * c.residuals() for p, c in pairs], -1)
+
     def excess(self, bound: Bound) -> Tensor:
         return torch.cat([comparison.excess(bound) for comparison in self.comparisons], -1)
 

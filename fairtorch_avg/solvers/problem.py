@@ -68,14 +68,14 @@ class Problem:
         return self._moments
 
     @cached_property
-    def _intercept(self) -> slice:
+    def intercept(self) -> slice:
         start = len(self.members.backbones) + len(self.members.groups)
         return slice(start, start + self.members.width)
 
     @cached_property
     def feature_means(self) -> Tensor:
         """`(features + 1, width)`: the mean of each feature and, last, of the target, less the origin."""
-        return self.moments.gram[:, self._intercept] / self.sample.total
+        return self.moments.gram[:, self.intercept] / self.sample.total
 
     @cached_property
     def target_variance(self) -> float:
@@ -113,7 +113,7 @@ class Problem:
 
     @cached_property
     def _cached_features(self) -> Features | None:
-        size, width, vectors = self.sample.size, self.members.width, self._intercept.start
+        size, width, vectors = self.sample.size, self.members.width, self.intercept.start
         values = self.members.values_per_row
         if size * values > _CACHED_VALUES or self.is_summable:
             return None
@@ -141,7 +141,7 @@ class Problem:
     def scores(self, weights: Array | Tensor) -> Tensor:
         """`(heads, n, width)`. Pass no more than `batch_size` heads."""
         if isinstance(weights, Tensor) and weights.requires_grad:
-            return self._scores_with_gradients(self.coefficients(weights))
+            return self.scores_with_gradients(self.coefficients(weights))
         scores = blank(len(weights), self.sample.size, self.members.width, device=self.sample.device)
         for rows, values in self.scores_in_chunks(weights):
             if rows is ALL:
@@ -149,7 +149,7 @@ class Problem:
             scores[:, rows] = values
         return scores
 
-    def _scores_with_gradients(self, coefficients: Tensor) -> Tensor:
+    def scores_with_gradients(self, coefficients: Tensor) -> Tensor:
         if self._cached_features is not None:
             return self._cached_features.scores(coefficients)
         # Recomputing each chunk's features in the backward pass saves a float64 copy of all rows.
