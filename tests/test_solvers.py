@@ -20,7 +20,7 @@ from fairtorch_avg import (
     PredictiveParity,
     fit_front,
 )
-from fairtorch_avg.solvers import descent
+from fairtorch_avg.solvers import descent, newton
 
 pytestmark = pytest.mark.filterwarnings("ignore::fairtorch_avg.FairnessWarning")
 LAMBDAS = [3.0, 1e-4, 0.02]
@@ -237,6 +237,7 @@ def test_smoothing_is_not_gamed_by_shrinking_the_scores():
 
 
 def test_an_unfinished_solve_says_so(monkeypatch):
+    monkeypatch.setattr(newton, "MAX_ROUNDS", 1)
     monkeypatch.setattr(descent, "MAX_STEPS", 1)
     with pytest.warns(FairnessWarning, match="did not converge"):
         front = world().fit(DemographicParity(), output="probability", loss="log", lambdas=[0.1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from .general import GeneralRoute
 from .mistreatment import MistreatmentRoute
 from .moments import compares_squared_error
+from .newton_route import NewtonRoute, suits_newton
 from .plugin import PluginRoute
 from .problem import Problem
 from .quadratic import QuadraticRoute
@@ -24,4 +25,4 @@ def choose_route(problem: Problem) -> Route:
         two_groups = len(parts) == 1 and compares_squared_error(parts[0]) and int(parts[0].included.sum()) == 2
         if two_groups and not problem.head.nonnegative:
             return MistreatmentRoute(problem)
-    return GeneralRoute(problem)
+    return NewtonRoute(problem) if suits_newton(problem) else GeneralRoute(problem)
