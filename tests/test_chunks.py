@@ -8,7 +8,7 @@ from worlds import world
 
 from fairtorch_avg import Buckets, DemographicParity, EqualizedOdds, Kernel, PredictiveParity, fit_front
 from fairtorch_avg.criteria import cells
-from fairtorch_avg.solvers import cuts, moments, problem
+from fairtorch_avg.solvers import cuts, moments, problem, scoring
 
 ROWS = 9000
 
@@ -44,7 +44,7 @@ def fit(criterion, task, output, group_count):
 )
 def test_the_smallest_chunks_give_the_same_front_and_head(case, monkeypatch):
     frame, weights = fit(*case)
-    monkeypatch.setattr(problem, "_CACHED_VALUES", 0)
+    monkeypatch.setattr(scoring, "_CACHED_VALUES", 0)
     for module in (cells, moments):
         monkeypatch.setattr(module, "_CHUNK_VALUES", 1)
     for module in (cuts, problem):

@@ -19,7 +19,8 @@ from ..members import finish_scores
 from ..solvers.errors import row_errors
 from ..solvers.moments import squared_errors
 from ..solvers.points import Array, Points, to_array
-from ..solvers.problem import Problem, finish_in_place
+from ..solvers.problem import Problem
+from ..solvers.scoring import finish_in_place
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ class GroupCutoffs:
         scores, mean = problem.scores(both)[..., 0]
         self._slopes = np.zeros(1)
         if self._axes == 2 and count > 1:
-            shared, own = problem.covariances(both)[1]
+            coefficients = problem.coefficients(both)
+            shared, own = (coefficients @ problem.feature_covariance @ coefficients[1]).tolist()
             self._slopes = (shared / own if own > _LEAST_VARIANCE else 0) * (np.array(_TILTS) - 1)
         self._cuts, self._positives = self._tabulate(scores, mean)
         self._ungrouped = self._count_ungrouped(scores)

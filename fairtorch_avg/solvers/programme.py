@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..criteria import Parity
 from ..members import finish_scores
 from .confusion import statistic_terms
 from .coordinates import Coordinates
@@ -27,7 +26,6 @@ class Programme:
 
     def __init__(self, problem: Problem, coordinates: Coordinates) -> None:
         self.problem, self.coordinates = problem, coordinates
-        self.adds_over_rows = all(isinstance(part.notion, Parity) for part in problem.parts)
         self.score_scale = math.sqrt(problem.target_variance) or 1.0
         # The chosen loss in units of the squared error, in which the shrinkage and the coordinates are stated.
         self.error_scale = problem.constant_error / problem.target_variance if problem.target_variance else 1.0
@@ -61,7 +59,7 @@ class Programme:
         problem, weights = self.problem, self.weights(z)
         if problem.is_summable:
             found = problem.evaluate_sums(weights)
-        elif self.adds_over_rows and len(pieces := chunks(problem.sample.size, 2 * problem.members.width)) > 1:
+        elif problem.adds_over_rows and len(pieces := chunks(problem.sample.size, 2 * problem.members.width)) > 1:
             found = self._evaluate_in_pieces(self.coefficients(weights), pieces)
         else:
             outputs, errors = self.on_rows(problem.scores_with_gradients(self.coefficients(weights)), problem.outcomes)
@@ -73,19 +71,13 @@ class Programme:
         problem, sample = self.problem, self.problem.sample
 
         def sums(coefficients: Tensor, rows: slice) -> list[Tensor]:
-            (errors,), *terms = self.row_terms(problem.features(rows).scores(coefficients), sample.outcomes(rows))
-            return [
-                errors.sum((1, 2)) if sample.weight is None else errors[..., 0] @ sample.weight[rows],
-                *(
-                    torch.stack([p.cells.accumulate(t, rows) for t in own])
-                    for p, own in zip(problem.parts, terms, strict=True)
-                ),
-            ]
+            outcomes, weight = sample.outcomes(rows), sample.weights(rows)
+            outputs, errors = self.on_rows(problem.features(rows).scores(coefficients), outcomes)
+            error = errors.sum(-1) if weight is None else errors @ weight
+            return [error, *problem.statistic_sums(outputs, outcomes, rows)]
 
         found = [checkpoint(sums, coefficients, rows, use_reentrant=False) for rows in pieces]
-        error, *tables = (torch.stack(column).sum(0) for column in zip(*found, strict=True))
-        comparisons = [problem.compare_sums(p, *p.cells.finish(t)) for p, t in zip(problem.parts, tables, strict=True)]
-        return Evaluation(error / sample.total, problem.parts, comparisons)
+        return problem.evaluate_totals(*(torch.stack(column).sum(0) for column in zip(*found, strict=True)))
 
 
 class SmoothedProgramme(Programme):
@@ -95,13 +87,9 @@ class SmoothedProgramme(Programme):
     def _discretize(self) -> str:
         return self.problem.options.discretize or "both"
 
-    @cached_property
-    def _covariance(self) -> Tensor:
-        means = self.problem.feature_means[:-1]
-        return self.problem.moments.gram[:-1, :-1] / self.problem.sample.total - means @ means.T
-
     def _spread(self, coefficients: Tensor) -> Tensor:
-        return (((coefficients @ self._covariance) * coefficients).sum(-1, keepdim=True).clamp(min=0) + 1e-12).sqrt()
+        variance = ((coefficients @ self.problem.feature_covariance) * coefficients).sum(-1, keepdim=True)
+        return (variance.clamp(min=0) + 1e-12).sqrt()
 
     @cached_property
     def _reference_spread(self) -> Tensor:
