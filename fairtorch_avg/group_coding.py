@@ -54,10 +54,10 @@ class GroupCoding:
         for index, column in enumerate(columns):
             labels = self._labels(index)
             match, absent = _match(column, labels)
-            matches.append({label: match[:, position] for position, label in enumerate(labels)})
+            matches.append(dict(zip(labels, match.unbind(), strict=True)))
             missing.append(absent)
-            known.append(match.any(1) | absent if self.allow_missing else match.any(1))
-        table = torch.stack([_all([matches[column][label] for column, label in group]) for group in self.conditions], 1)
+            known.append(match.any(0) | absent if self.allow_missing else match.any(0))
+        table = torch.stack([_all([matches[column][label] for column, label in group]) for group in self.conditions]).T
         usable = _all(known)
         if self.grouping == "intersect":
             usable = usable & (table.any(1) | torch.stack(missing).any(0))
@@ -86,10 +86,10 @@ def _all(flags: list[Tensor]) -> Tensor:
 
 
 def _match(column: Any, labels: Sequence[Label]) -> tuple[Tensor, Tensor]:
-    """Which of `labels` each row has, and whether it has none at all."""
+    """`(labels, n)`: which of them each row has; and whether it has none at all."""
     if isinstance(column, Tensor) and all(isinstance(label, int) for label in labels):
         numbers = column if column.is_floating_point() else column.long()
-        return numbers[:, None] == torch.tensor(labels, device=column.device), numbers != numbers
+        return numbers == torch.tensor(labels, device=column.device)[:, None], numbers != numbers
     if isinstance(column, Tensor) and torch.compiler.is_compiling():
         raise ValueError(
             "A compiled or exported head takes `groups` as integers, but this one was fitted on "
@@ -97,4 +97,4 @@ def _match(column: Any, labels: Sequence[Label]) -> tuple[Tensor, Tensor]:
         )
     codes, found = encode_labels(column, "groups", allow_missing=True)
     table = torch.tensor([[label == known for known in labels] for label in (*found, None)], device=codes.device)
-    return table[codes], codes == MISSING
+    return table[codes].T, codes == MISSING

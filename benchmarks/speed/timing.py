@@ -31,12 +31,12 @@ class Race:
                 if warm_up[name] <= 5 and (turn < 3 or sum(times[name]) < _BUDGET_SECONDS):
                     times[name].append(_seconds(job))
         ours, *others = (median(times[name]) for name in jobs)
-        peers = ", ".join(f"{name} {_milliseconds(t)}" for name, t in zip(self.peers, others, strict=True))
+        peers = ", ".join(f"{name} {_rounded(t * 1e3)}" for name, t in zip(self.peers, others, strict=True))
         speedup = min(others) / ours
         verdict = (
             "" if self.target is None else f"{self.target:.3g}x, {'met' if speedup >= self.target else '**missed**'}"
         )
-        return f"| {self.name} | {_milliseconds(ours)} | {peers} | {speedup:.3g}x | {verdict} |"
+        return f"| {self.name} | {_rounded(ours * 1e3)} | {peers} | {_rounded(speedup)}x | {verdict} |"
 
 
 def _seconds(job: Job) -> float:
@@ -45,5 +45,5 @@ def _seconds(job: Job) -> float:
     return time.perf_counter() - start
 
 
-def _milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
