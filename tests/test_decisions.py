@@ -6,6 +6,7 @@ import numpy as np
 import oracles
 import pytest
 import torch
+from scipy.special import softmax
 from worlds import world
 
 from fairtorch_avg import DemographicParity, EqualizedOdds, EqualOpportunity, GoalNotReachable, fit_front
@@ -186,3 +187,26 @@ def test_a_blind_head_is_as_good_as_the_best_single_cutoff(seed):
     best = (options != data.target).mean(1)[np.abs(rates[0] - rates[1]) < 0.02].min()
     head = data.fit(EqualOpportunity(), output="decision").select(max_gap=0.02, allow_trivial=True)
     assert np.mean(head(data.preds).numpy() != data.target) <= best + 0.0051
+
+
+@pytest.mark.parametrize(("classes", "share"), [(3, 0.5), (4, 0.25), (10, 0.5), (30, 0.5)])
+def test_a_blind_multiclass_head_is_as_good_as_shifting_one_class(classes, share):
+    rng = np.random.default_rng(classes)
+    groups, logits = rng.integers(2, size=6000), 2 * rng.normal(size=(6000, classes))
+    logits[:, 1] += 2 * groups
+    target = (logits + rng.gumbel(size=logits.shape)).argmax(1)
+    preds = softmax(logits[:, None] + 0.6 * rng.normal(size=(6000, 4, classes)), -1)
+
+    def gap_and_error(decisions):
+        rates = [np.bincount(decisions[groups == g], minlength=classes) / np.sum(groups == g) for g in (0, 1)]
+        return np.abs(rates[0] - rates[1]).max(), np.mean(decisions != target)
+
+    shifted = [(preds.mean(1) - shift * np.eye(classes)[1]).argmax(1) for shift in np.linspace(0, 1, 101)]
+    gaps, errors = np.transpose([gap_and_error(decisions) for decisions in shifted])
+    goal = share * gaps[0]
+    front = fit_front(
+        preds, target, groups, DemographicParity(), task="multiclass", num_classes=classes, output="decision"
+    )
+    gap, error = gap_and_error(front.select(max_gap=goal)(preds).numpy())
+    assert gap <= goal
+    assert error <= errors[gaps <= goal].min() + 0.005

@@ -13,13 +13,15 @@ from ..options import NO_LAMBDA
 from .boundary import Boundary, Lines
 from .cutoffs import GroupCutoffs, has_separate_groups
 from .cuts import shortest_within
-from .points import Array, Points
+from .points import Array, Points, to_array
 from .problem import Problem
 from .route import Route, inside
 from .search import search
 
 _NEWTON_LEVELS = (0.7, 0.45, 0.25, 0.1, 0.0, 0.0)
 _MOST_MEMBERS = 48
+_MOST_SHIFTED_CLASSES = 8
+_CLASS_SHIFTS = np.outer([-1, 1], [0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1]).ravel()
 _SMALL_CELL = 2000  # rows
 _MOST_SEARCHED_SCORES = 200_000  # per head, since a search measures some six hundred heads
 _CLOSE_ENOUGH = 0.001
@@ -66,12 +68,17 @@ class PluginRoute(Route):
         members, coordinates = self.problem.members, self.coordinates
         if coordinates.nonnegative:
             return np.eye(coordinates.size)
-        if members.groups or not members.constants or members.width > 1:
+        if members.groups or not members.constants:
             return self._contrasts
-        # Without the groups, the regressions are only roughly right at the cut-off, and an offset makes up for it.
-        low, high = coordinates.locate(np.eye(2, len(self._stack), len(members.backbones)))
-        offset = high - low - (high - low) @ self._contrasts.T @ self._contrasts
-        return np.vstack([self._contrasts, _span(offset[None])])
+        # Without the groups, the regressions are only roughly right at the cut-off, and offsets make up for it.
+        offsets = coordinates.locate(self._constant_heads[1:]) - coordinates.locate(self._constant_heads[:1])
+        return np.vstack([self._contrasts, _span(offsets - offsets @ self._contrasts.T @ self._contrasts)])
+
+    @property
+    def _constant_heads(self) -> Array:
+        """`(labels, members)`: the weights that always give each label."""
+        members = self.problem.members
+        return np.eye(max(members.width, 2) if members.constants else 0, len(members.names), len(members.backbones))
 
     @cached_property
     def _directions(self) -> Array:
@@ -141,10 +148,10 @@ class PluginRoute(Route):
         """The weights of the best constant, if the head has one, so that no fair end is worse."""
         problem, members = self.problem, self.problem.members
         if not members.constants or problem.head.positive_rate is not None:
-            return np.zeros((0, len(members.names)))
+            return self._constant_heads[:0]
         shares = problem.feature_means[-1]
         label = int(shares.argmax() if members.width > 1 else shares[0] > problem.head.threshold)
-        return np.eye(1, len(members.names), len(members.backbones) + label)
+        return self._constant_heads[[label]]
 
     def solve(self, lambdas: Array) -> Points:
         raise ValueError(NO_LAMBDA.format("lam"))
@@ -193,7 +200,7 @@ class PluginRoute(Route):
             found.append(self._along_the_line(bound, useful))
         if met():
             return found
-        found.append(self._approach(useful.best(bound).weights[0], bound))
+        found += [self._approach(useful.best(bound).weights[0], bound), *self._from_shifted_classes(bound)]
         if met() and not self._search_pays():
             return found
         if not self.coordinates.nonnegative:
@@ -207,8 +214,22 @@ class PluginRoute(Route):
         members = self.problem.members
         if not self._lines.is_exact or not members.constants or self.coordinates.nonnegative:
             return []
-        low, high = np.eye(2, len(self._stack), len(members.backbones))
+        low, high = self._constant_heads
         return [self._lines.measure(self._stack, high - low, (-0.5, 0.5), 2048)]
+
+    def _from_shifted_classes(self, bound: Bound) -> list[Points]:
+        """A second start, with one class made rarer or commoner: blind to the groups, that is often the cheap way."""
+        problem, members, heads = self.problem, self.problem.members, self._constant_heads
+        if members.width == 1 or members.groups or not members.constants or self.coordinates.nonnegative:
+            return []
+        commonest = np.argsort(-to_array(problem.feature_means[-1]), kind="stable")[:_MOST_SHIFTED_CLASSES]
+        shifts = _CLASS_SHIFTS[:, None, None] * (heads[commonest] - heads.mean(0))
+        starts = self._useful(problem.measure(self._stack + shifts.reshape(-1, len(self._stack))))
+        if not len(starts):
+            return []
+        coarse = starts.best(bound).weights[0]
+        finer = self._lines.measure(coarse, self._stack - coarse, (0, 0.2))
+        return [finer, self._approach(finer.best(bound).weights[0], bound)]
 
     def _along_the_line(self, bound: Bound, useful: Points) -> Points:
         start = useful.best(bound)
