@@ -131,12 +131,13 @@ class Boundary:
         cells, outcomes = part.cells, self.problem.sample.outcomes(self.rows)
         sums = [cells.sums(term) for term in part.notion.row_terms(part, self.decisions.double()) if term is not None]
         flows = (self.slopes * self.density[:, None]).T
-        changes = []
-        for won, lost in zip(
-            statistic_terms(part, self.winner, outcomes), statistic_terms(part, self.loser, outcomes), strict=True
-        ):
-            batches = flows.split(max((1 << 20) // max(won.numel(), 1), 1))
-            changes.append(torch.cat([cells.sums(batch[..., None] * (won - lost), self.rows) for batch in batches]))
+        # Filled in place: small results kept between large temporaries would fragment the heap.
+        changes = [total.new_empty(len(flows), *total.shape) for total in sums]
+        terms = (statistic_terms(part, side, outcomes) for side in (self.winner, self.loser))
+        for change, won, lost in zip(changes, *terms, strict=True):
+            size, flip = max((1 << 20) // max(won.numel(), 1), 1), won - lost
+            for batch, into in zip(flows.split(size), change.split(size), strict=True):
+                into.copy_(cells.sums(batch[..., None] * flip, self.rows))
         at = self.problem.compare_sums(part, *sums)
         if len(sums) == 1:
             return LinearMeans(at, divide(changes[0], cells.mass))
