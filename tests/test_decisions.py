@@ -6,10 +6,17 @@ import numpy as np
 import oracles
 import pytest
 import torch
-from scipy.special import softmax
+from scipy.special import expit, softmax
 from worlds import world
 
-from fairtorch_avg import DemographicParity, EqualizedOdds, EqualOpportunity, GoalNotReachable, fit_front
+from fairtorch_avg import (
+    DemographicParity,
+    EqualizedOdds,
+    EqualOpportunity,
+    FalseOmissionParity,
+    GoalNotReachable,
+    fit_front,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::fairtorch_avg.FairnessWarning")
 AWARE = {"output": "decision", "group_aware": True, "min_group_size": 1}
@@ -210,3 +217,39 @@ def test_a_blind_multiclass_head_is_as_good_as_shifting_one_class(classes, share
     gap, error = gap_and_error(front.select(max_gap=goal)(preds).numpy())
     assert gap <= goal
     assert error <= errors[gaps <= goal].min() + 0.005
+
+
+def rare_outcomes(seed, spread, rows=12_000):
+    """Noisy probabilities of an outcome that is rare, and more so in one group."""
+    rng = np.random.default_rng(seed)
+    groups = rng.integers(2, size=rows)
+    logits = spread * rng.normal(size=rows) + 0.7 * groups - 2
+    return expit(logits[:, None] + 0.5 * rng.normal(size=(rows, 3))), rng.random(rows) < expit(logits), groups
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_false_omission_parity_is_as_good_as_a_cutoff_per_group(seed):
+    preds, target, groups = rare_outcomes(seed, spread=0.7)
+    rates, errors = [], []
+    for own in (groups == 0, groups == 1):
+        declined = preds[own].mean(1) < np.linspace(0.1, 0.9, 81)[:, None]
+        rates.append((declined & target[own]).sum(1) / declined.sum(1))
+        errors.append((declined == target[own]).sum(1) / len(target))
+    best = np.add.outer(*errors)[np.abs(np.subtract.outer(*rates)) <= 0.01].min()
+    front = fit_front(preds, target, groups, FalseOmissionParity(), task="binary", **AWARE)
+    assert np.mean(front.select(max_gap=0.01)(preds, groups).numpy() != target) <= best + 0.002
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_nonnegative_head_is_as_good_as_mixing_in_a_constant(seed):
+    preds, target, groups = rare_outcomes(seed, spread=1.5)
+
+    def cost(decisions):
+        return np.mean((decisions != target) * np.where(target, 1.5, 0.5), -1)
+
+    share = np.linspace(0, 0.245, 200)[:, None]
+    mixed = share + (1 - share) * preds.mean(1) > 0.25
+    best = cost(mixed)[mixed[:, groups == 0].mean(1) >= 0.8 * mixed[:, groups == 1].mean(1)].min()
+    options = {"output": "decision", "nonnegative": True, "threshold": 0.25, "favorable_label": 1}
+    head = fit_front(preds, target, groups, DemographicParity(), task="binary", **options).select(min_ratio=0.8)
+    assert cost(head(preds).numpy()) <= best + 0.003

@@ -264,3 +264,14 @@ def test_many_backbones_do_not_overfit_by_default(rows, backbones):
 
     average = np.mean((test.preds.mean(1) - test.target) ** 2)
     assert test_error() < 1.04 * average < test_error(shrinkage=None)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_absolute_loss_meets_a_goal_although_it_saturates_probabilities(seed):
+    data = world(rows=3000, seed=seed)
+    mean = data.preds.mean(1)
+    cutoffs = np.array([np.median(mean[data.groups == group]) for group in (0, 1)])
+    front = data.fit(DemographicParity(), output="probability", loss="absolute", group_aware=True)
+    outputs = front.select(max_gap=0.02)(data.preds, data.groups).numpy()
+    assert abs(outputs[data.groups == 0].mean() - outputs[data.groups == 1].mean()) <= 0.02
+    assert np.abs(outputs - data.target).mean() <= np.mean((mean > cutoffs[data.groups]) != data.target) + 0.005

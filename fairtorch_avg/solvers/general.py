@@ -69,10 +69,20 @@ class GeneralRoute(Route):
         start = Iterate(self.nearest_allowed(np.zeros(size)), np.eye(size) / self.programme.error_curvature)
         return minimise(self._objective(lambda found, _: found.error), [start], self.coordinates.limits)[0]
 
+    @property
+    def _saturates(self) -> bool:
+        """The absolute loss drives probabilities to 0 and 1, where no gradient is left to follow."""
+        return (self.problem.head.output, self.problem.options.loss) == ("probability", "absolute")
+
+    @cached_property
+    def _anchor(self) -> Array:
+        """An accurate head from which fairer ones can be reached."""
+        return self.nearest_allowed(np.zeros(self.coordinates.size)) if self._saturates else self._accurate.z
+
     @cached_property
     def _linearised(self) -> tuple[RidgePath, float]:
-        """The closed form around the most accurate head, and the factor that turns a lambda into one of its own."""
-        problem, z = self.problem, self._accurate.z
+        """The closed form around the anchor, and the factor that turns a lambda into one of its own."""
+        problem, z = self.problem, self._anchor
 
         def residuals(found: Evaluation) -> dict[str, Tensor]:
             return {"residuals": found.residuals(), "unfairness": found.unfairness()}
@@ -97,7 +107,7 @@ class GeneralRoute(Route):
         """Each lambda starts from whichever is best for it of the `known` solutions and the closed forms."""
         path, factor = self._linearised
         guesses = np.array(
-            [*(s.z for s in known), *map(self.nearest_allowed, self._accurate.z + path.at(lambdas * factor))]
+            [*(s.z for s in known), *map(self.nearest_allowed, self._anchor + path.at(lambdas * factor))]
         )
         found = self._at_each(guesses, lambda found: {"error": found.error, "unfairness": found.unfairness()})
         chosen = np.nan_to_num(found["error"] + found["unfairness"] / lambdas[:, None], nan=math.inf).argmin(1)
@@ -148,6 +158,7 @@ class GeneralRoute(Route):
             )
 
         start = self.nearest_allowed(self.coordinates.locate(known.best(bound).weights)[0])
+        start = self._anchor if self._saturates else start
         iterate, previous, settled = (
             Iterate(start, np.eye(len(start)) / self.programme.error_curvature),
             math.inf,

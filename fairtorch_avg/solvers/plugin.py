@@ -68,9 +68,9 @@ class PluginRoute(Route):
         members, coordinates = self.problem.members, self.coordinates
         if coordinates.nonnegative:
             return np.eye(coordinates.size)
-        if members.groups or not members.constants:
+        if not members.constants or (members.groups and all(part.notion.is_prediction for part in self.problem.parts)):
             return self._contrasts
-        # Without the groups, the regressions are only roughly right at the cut-off, and offsets make up for it.
+        # Without the groups, or for a rate such as precision, the regressions are rough: offsets make up for it.
         offsets = coordinates.locate(self._constant_heads[1:]) - coordinates.locate(self._constant_heads[:1])
         return np.vstack([self._contrasts, _span(offsets - offsets @ self._contrasts.T @ self._contrasts)])
 
@@ -200,12 +200,12 @@ class PluginRoute(Route):
             found.append(self._along_the_line(bound, useful))
         if met():
             return found
-        found += [self._approach(useful.best(bound).weights[0], bound), *self._from_shifted_classes(bound)]
+        found += [self._approach(useful.best(bound).weights[0], bound), *self._from_second_start(bound)]
         if met() and not self._search_pays():
             return found
         if not self.coordinates.nonnegative:
             found.append(search_along(self._principal_directions))
-        if not met():
+        if self.coordinates.nonnegative or not met():
             found.append(search_along(self._towards_members()))
         return [*found, *self._shifted_stack()]
 
@@ -217,14 +217,20 @@ class PluginRoute(Route):
         low, high = self._constant_heads
         return [self._lines.measure(self._stack, high - low, (-0.5, 0.5), 2048)]
 
-    def _from_shifted_classes(self, bound: Bound) -> list[Points]:
-        """A second start, with one class made rarer or commoner: blind to the groups, that is often the cheap way."""
+    def _from_second_start(self, bound: Bound) -> list[Points]:
+        """Making one label rarer or commoner is often the cheap way, and Newton steps from the stack miss it."""
         problem, members, heads = self.problem, self.problem.members, self._constant_heads
-        if members.width == 1 or members.groups or not members.constants or self.coordinates.nonnegative:
+        nonnegative, blind_classes = self.coordinates.nonnegative, members.width > 1 and not members.groups
+        if not (members.constants and (nonnegative or blind_classes)):
             return []
-        commonest = np.argsort(-to_array(problem.feature_means[-1]), kind="stable")[:_MOST_SHIFTED_CLASSES]
-        shifts = _CLASS_SHIFTS[:, None, None] * (heads[commonest] - heads.mean(0))
-        starts = self._useful(problem.measure(self._stack + shifts.reshape(-1, len(self._stack))))
+        if members.width > 1:
+            heads = heads[np.argsort(-to_array(problem.feature_means[-1]), kind="stable")[:_MOST_SHIFTED_CLASSES]]
+        if nonnegative:
+            starts = Points.join(*(self._lines.measure(self._stack, head - self._stack, steps=256) for head in heads))
+        else:
+            shifts = _CLASS_SHIFTS[:, None, None] * (heads - self._constant_heads.mean(0))
+            starts = problem.measure(self._stack + shifts.reshape(-1, len(self._stack)))
+        starts = self._useful(starts)
         if not len(starts):
             return []
         coarse = starts.best(bound).weights[0]
