@@ -90,12 +90,12 @@ class GroupCutoffs:
 
     def _count_ungrouped(self, scores: Tensor) -> Array:
         """The four counts of the rows that no group's cut-off reaches."""
-        problem, attribute, weight = self.problem, self.problem.parts[0].attribute, self.problem.sample.weight
+        problem, attribute = self.problem, self.problem.parts[0].attribute
         if attribute.complete:
             return np.zeros(4)
         rows = rows_where(attribute.codes[:, 0] == MISSING)
         cases = problem.confusion.labels[rows].add(scores[rows] > problem.head.threshold, alpha=2)
-        return to_array(tally(cases, None if weight is None else weight[rows], 4))
+        return to_array(tally(cases, problem.sample.weights(rows), 4))
 
     def front(self) -> Points:
         """The cheapest cut-offs of all, and those for evenly spaced gaps below theirs."""

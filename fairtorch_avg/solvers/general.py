@@ -157,8 +157,10 @@ class GeneralRoute(Route):
                 + (found.excess(aim) + multipliers / stiffness).clamp(min=0).square().sum(-1) * stiffness / 2
             )
 
-        start = self.nearest_allowed(self.coordinates.locate(known.best(bound).weights)[0])
-        start = self._anchor if self._saturates else start
+        if self._saturates:
+            start = self._anchor
+        else:
+            start = self.nearest_allowed(self.coordinates.locate(known.best(bound).weights)[0])
         iterate, previous, settled = (
             Iterate(start, np.eye(len(start)) / self.programme.error_curvature),
             math.inf,

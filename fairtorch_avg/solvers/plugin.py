@@ -95,8 +95,8 @@ class PluginRoute(Route):
     def _towards_members(self) -> Array:
         """`(k, members)`: steps of unit error along each member, in an order that no name affects."""
         members, coordinates = self.problem.members, self.coordinates
-        zero = np.eye(1, len(self._stack), len(members.backbones)) if members.constants else self.problem.mean_backbone
-        moves = coordinates.locate(np.eye(len(self._stack))[-_MOST_MEMBERS:]) - coordinates.locate(np.atleast_2d(zero))
+        zero = self._constant_heads[0] if members.constants else self.problem.mean_backbone
+        moves = coordinates.locate(np.eye(len(self._stack))[-_MOST_MEMBERS:]) - coordinates.locate(zero[None])
         lengths = np.linalg.norm(moves, axis=1)
         order = [index for index in np.argsort(lengths.round(9), kind="stable") if lengths[index] > 1e-9]
         return moves[order] / lengths[order, None] @ coordinates.basis.T

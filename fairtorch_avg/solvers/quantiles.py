@@ -31,12 +31,12 @@ class Quantiles:
         self._shares = shares.cpu()[order]
         self._levels = np.append(0, to_array(self._shares).cumsum())
 
-    def means(self, values: Tensor, starts: Array, stops: Array) -> Array:
+    def means(self, values: Tensor, edges: Array) -> Array:
         """`(bands, K)`: the means of `(rows, K)` values, in order of score, between shares of the group's weight."""
         shares, levels = to_array(self._shares), self._levels
         totals = (np.append(0, (column * shares).cumsum()) for column in to_array(values).T)
-        sums = [np.interp(stops, levels, total) - np.interp(starts, levels, total) for total in totals]
-        return np.stack(sums, 1) / (stops - starts)[:, None]
+        sums = [np.diff(np.interp(edges, levels, total)) for total in totals]
+        return np.stack(sums, 1) / np.diff(edges)[:, None]
 
     def at(self, levels: Array) -> Array:
         """The scores of the rows that hold these shares."""

@@ -62,7 +62,7 @@ def _bend(problem: Problem, ramps: Ramps, group: Quantiles, bands: int, slots: i
     moves[:, own] = whiten / (members.high - members.low)
     moves[:, len(members.backbones)] = -moves.sum(1)  # `constant low` keeps the sum at one, and moves no score
     return _Bend(
-        group.means(values, edges[:-1], edges[1:]) @ whiten.T,
+        group.means(values, edges) @ whiten.T,
         moves,
         one,
         base,
